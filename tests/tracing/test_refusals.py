@@ -13,9 +13,9 @@ from .tracer import Tracer
         (["-duration", "soon"], "number of seconds"),
         (["-wait", "-delay", "1"], "cannot be used with"),
         (["-output", "missing/x"], "No such file"),
-        (["-output", "."], "neither a file nor a pipe"),
+        (["-output", "."], "not a regular file"),
         (["-output", "notes"], "not a trace"),
-        (["-output", "link"], "that is a link"),
+        (["-output", "link"], "not a trace"),
     ],
 )
 def test_wrong_options(tracer: Tracer, options: list[str], message: str) -> None:
@@ -29,7 +29,7 @@ def test_wrong_options(tracer: Tracer, options: list[str], message: str) -> None
 def test_a_file_that_the_program_wrote_is_not_replaced(tracer: Tracer) -> None:
     result = tracer.execute(*tracer.command(["-output", "out"], ["sh", "-c", "echo mine > out"]))
     assert (tracer.folder / "out").read_text() == "mine\n"
-    (kept,) = tracer.folder.glob(".dyntrace-*")
+    (kept,) = tracer.folder.glob(".dynopt-*")
     assert "not a trace" in result.stderr and kept.name in result.stderr
 
 

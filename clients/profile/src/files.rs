@@ -123,30 +123,60 @@ impl Place {
             .map_err(io::Error::from)?)
     }
 
-    /// Readers see the old file or the whole new one.
-    pub fn replace(&self, bytes: &[u8], access: Access) -> Result<()> {
-        let draft = format!(".dynopt-{:016x}.tmp", fastrand::u64(..));
+    /// A new, empty file beside this place.
+    pub fn draft(&self, access: Access) -> Result<Draft> {
+        let name = format!(".dynopt-{:016x}.tmp", fastrand::u64(..));
         let mode =
             Mode::from_bits_truncate(if let Access::Default = access { 0o666 } else { 0o600 });
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        let mut file = File::from(
-            openat(&self.directory, draft.as_str(), flags, mode).map_err(io::Error::from)?,
-        );
-        let mut finish = || -> io::Result<()> {
-            file.write_all(bytes)?;
-            match access {
-                Access::Default => file.sync_all()?,
-                Access::Only(user) => std::os::unix::fs::fchown(&file, Some(user), None)?,
-            }
-            Ok(renameat(&self.directory, draft.as_str(), &self.directory, self.name.as_os_str())?)
-        };
-        finish().inspect_err(|_| {
-            _ = unlinkat(&self.directory, draft.as_str(), UnlinkatFlags::NoRemoveDir)
-        })?;
-        Ok(())
+        let directory = self.directory.try_clone()?;
+        let file = openat(&directory, name.as_str(), flags, mode).map_err(io::Error::from)?;
+        Ok(Draft { file: file.into(), place: Self::new(directory, name), kept: false })
+    }
+
+    /// Readers see the old file or the whole new one.
+    pub fn replace(&self, bytes: &[u8], access: Access) -> Result<()> {
+        let mut draft = self.draft(access)?;
+        draft.file.write_all(bytes)?;
+        match access {
+            Access::Default => draft.file.sync_all()?,
+            Access::Only(user) => std::os::unix::fs::fchown(&draft.file, Some(user), None)?,
+        }
+        draft.move_to(self)
     }
 
     pub fn remove(&self) -> Result<()> {
         Ok(unlinkat(&self.directory, self.name.as_os_str(), UnlinkatFlags::NoRemoveDir)?)
+    }
+}
+
+/// A file that is being written, and goes away if this is dropped.
+pub struct Draft {
+    pub file: File,
+    place: Place,
+    kept: bool,
+}
+
+impl Draft {
+    pub fn move_to(mut self, to: &Place) -> Result<()> {
+        let from = &self.place;
+        renameat(&from.directory, from.name.as_os_str(), &to.directory, to.name.as_os_str())
+            .map_err(io::Error::from)?;
+        self.kept = true;
+        Ok(())
+    }
+
+    /// Leaves it under its own name, which it gives.
+    pub fn keep(mut self) -> OsString {
+        self.kept = true;
+        self.place.name.clone()
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.kept {
+            _ = self.place.remove();
+        }
     }
 }
