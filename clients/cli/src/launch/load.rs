@@ -113,8 +113,9 @@ impl Detector {
         let is_settled = slice.blocks as f64 <= NEW_BLOCKS_PER_CPU_SECOND * cpu;
         let is_load = slice.execs == 0 && (serves || (computes && is_settled && !awaits_clients()));
         let extend = |streak, holds| if holds { streak + slice.time } else { Duration::ZERO };
-        let counted =
-            if is_settled && slice.execs == 0 { slice.time } else { slice.time / MORE_PATIENCE };
+        // A start-up that shares its core takes longer, and is no nearer to being load for that.
+        let spent = if serves { slice.time } else { slice.time.min(slice.cpu) };
+        let counted = if is_settled && slice.execs == 0 { spent } else { spent / MORE_PATIENCE };
         self.busy = if serves || computes { self.busy + counted } else { Duration::ZERO };
         self.idle = extend(self.idle, !serves && !computes);
         self.loaded = extend(self.loaded, is_load);
@@ -156,6 +157,13 @@ mod tests {
     fn a_servers_start_up_and_idling_are_not_load() {
         let life =
             [Stretch(20, 1.0, [0, 40_000, 0]), Stretch(5, 1.0, [0; 3]), Stretch(60, 0.03, [0; 3])];
+        assert_eq!(steps(true, &life), []);
+    }
+
+    #[test]
+    fn a_start_up_on_a_crowded_core_is_not_load() {
+        let life =
+            [Stretch(80, 0.25, [0, 10_000, 0]), Stretch(20, 0.25, [0; 3]), Stretch(9, 0.0, [0; 3])];
         assert_eq!(steps(true, &life), []);
     }
 
