@@ -42,10 +42,9 @@ variants:
   no-bind: {start: launch, options: [-disable, bind]}
   no-import: {start: launch, options: [-disable, import]}
   no-guard: {start: launch, options: [-disable, guard]}
-  no-fold: {start: launch, options: [-disable, fold]}
   no-thread: {start: launch, options: [-disable, thread]}
   no-inline: {start: launch, options: [-disable, inline]}
-  no-passes: {start: launch, options: [-disable, "bind,import,guard,fold,thread,inline"]}
+  no-passes: {start: launch, options: [-disable, "bind,import,guard,thread,inline"]}
   huge-pages: {binary: build/peers/huge-pages/mariadbd}
   bolt: {binary: build/peers/bolt/mariadbd}
   pgo-lto: {binary: build/peers/pgo-lto/mariadbd}
@@ -195,9 +194,8 @@ experiments:
     title: Each pass switched off
     servers: [mysql, mariadb]
     workload: point-select
-    variants:
-      [native, control, dynopt, no-bind, no-import, no-guard, no-fold, no-thread, no-inline, no-passes]
-    method: {load: 0.25, slice_seconds: 0.04, rounds: 40}
+    variants: [native, control, dynopt, no-bind, no-import, no-guard, no-thread, no-inline, no-passes]
+    method: {load: 0.25, replicates: 5, slice_seconds: 0.03, rounds: 100}
     shared_profile: true
 
   models:
@@ -225,8 +223,12 @@ experiments:
       point-select: {}
       read-only: {workload: {script: oltp_read_only}}
       read-write: {workload: {script: oltp_read_write}}
-      tpcc: {workload: {driver: tpcc, warehouses: 1, rows: 100000}, method: *tpcc}
-      wordpress: {workload: {driver: wordpress, rows: 100, connections: 2}, method: *wordpress}
+      tpcc:
+        workload: {driver: tpcc, warehouses: 1, rows: 100000}
+        method: {<<: *tpcc, rounds: 16}
+      wordpress:
+        workload: {driver: wordpress, rows: 100, connections: 2}
+        method: {<<: *wordpress, slice_seconds: 0.3, rounds: 16}
     mean: true
     goals:
       - {variant: dynopt, case: mean, metric: factor, versus: bolt, at_least: 2}
@@ -238,7 +240,7 @@ experiments:
     kind: programs
     programs: [postgresql, redis, cpython, cc1plus]
     variants: [native, control, attach]
-    method: {rounds: 10}
+    method: {rounds: 30}
     plot: [factor, net_factor]
     goals:
       - {variant: attach, metric: factor, at_least: 1}

@@ -106,7 +106,7 @@ def test_a_sweep_of_the_server_always_restarts_it(read):
     [
         ({}, "native"),
         ({"start": "launch"}, "ext-tsp"),
-        ({"start": "launch", "options": ["-disable", "bind,fold"]}, "ext-tsp:no-bind:no-fold"),
+        ({"start": "launch", "options": ["-disable", "bind,guard"]}, "ext-tsp:no-bind:no-guard"),
         ({"start": "attach", "options": ["--policy=c3", "--disable", "guard"]}, "c3:no-guard"),
         ({"start": "launch", "options": ["-limit", 5]}, None),
         ({"start": "dynamorio"}, None),

@@ -58,6 +58,7 @@ impl<'a> Callees<'a> {
     pub fn note_jump(&mut self, jump: Addr, target: Addr) {
         self.survey.note_entered(target);
         self.seen.entry(jump).or_default().push((target, 1));
+        self.visit(target);
         for callee in self.dependents.remove(&jump).into_iter().flatten() {
             self.verdicts.remove(&callee);
         }

@@ -25,6 +25,14 @@ impl AddrSet {
         is_new
     }
 
+    pub fn unite(&mut self, other: &Self) {
+        for (&line, &more) in &other.lines {
+            let bits = self.lines.entry(line).or_default();
+            self.len += (more & !*bits).count_ones() as usize;
+            *bits |= more;
+        }
+    }
+
     pub fn contains(&self, at: Addr) -> bool {
         let (line, bit) = split(at);
         self.lines.get(&line).is_some_and(|bits| bits & bit != 0)
@@ -68,5 +76,9 @@ mod tests {
             assert_eq!(set.contains(asked), plain.contains(&asked));
             assert_eq!(set.len(), plain.len());
         }
+        let more: Vec<Addr> = (0..1000).map(|_| near_zero()).collect();
+        set.unite(&more.iter().copied().collect());
+        plain.extend(more);
+        assert!(set.len() == plain.len() && plain.iter().all(|&at| set.contains(at)));
     }
 }

@@ -170,7 +170,7 @@ impl<'a> Cfg<'a> {
             self.note_skipped(skip, instructions);
             self.executed = self.executed.saturating_add(instructions);
         }
-        let executed = Executed::decode(self.code, &copyable);
+        let executed = Executed::decode(self.code, copyable);
         self.executed = executed.counts.iter().fold(self.executed, |sum, &n| sum.saturating_add(n));
         executed.insns.iter().for_each(|insn| self.survey.note_entered(insn.at()));
         executed

@@ -9,6 +9,8 @@ use std::cell::RefCell;
 
 pub const PAGE_SIZE: u64 = 4096;
 pub const MAX_INSTRUCTION: usize = 15;
+/// Setting up a decoder costs as much as decoding, so one serves this many bytes.
+const WINDOW: usize = 49;
 
 /// Where control goes after an instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +27,7 @@ pub enum Flow {
 }
 
 /// One original instruction.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Insn {
     pub decoded: Instruction,
     bytes: [u8; MAX_INSTRUCTION],
@@ -117,21 +119,36 @@ impl<'a> Code<'a> {
 
     /// The valid instruction at `at`, if all of it lies in a module's code.
     pub fn decode(&self, at: Addr) -> Option<Insn> {
-        let segment = self.program.module_at(at)?.code.iter().find(|code| code.contains(&at))?;
-        let mut bytes = [0; MAX_INSTRUCTION];
-        let wanted = (segment.end - at).min(MAX_INSTRUCTION as u64) as usize;
-        let mut length = self.read_within_page(at, &mut bytes[..wanted]);
-        if 0 < length && length < wanted {
-            length += self.read_within_page(at + length as u64, &mut bytes[length..wanted]);
+        let mut first = None;
+        self.decode_while(at, |insn| first.replace(*insn).is_some());
+        first
+    }
+
+    /// Decodes from `at` on, while the instructions are valid and `goes_on` asks for the next.
+    pub fn decode_while(&self, mut at: Addr, mut goes_on: impl FnMut(&Insn) -> bool) {
+        let Some(module) = self.program.module_at(at) else { return };
+        while let Some(segment) = module.code.iter().find(|code| code.contains(&at)) {
+            // Instructions start in this window, and the last may reach beyond it.
+            let starts = WINDOW.min((PAGE_SIZE - at.0 % PAGE_SIZE) as usize);
+            let wanted = (segment.end - at).min((starts + MAX_INSTRUCTION - 1) as u64) as usize;
+            let mut window = [0; WINDOW + MAX_INSTRUCTION];
+            let length = self.read_some(at, &mut window[..wanted]);
+            // AMD's reading of an operand-size prefix turns such branches into forms that stay.
+            let mut decoder = Decoder::with_ip(64, &window[..length], at.0, DecoderOptions::AMD);
+            let mut insn = Insn::default();
+            while decoder.position() < starts.min(wanted) {
+                insn.bytes.copy_from_slice(&window[decoder.position()..][..MAX_INSTRUCTION]);
+                decoder.decode_out(&mut insn.decoded);
+                insn.displacement_offset = match insn.decoded.is_ip_rel_memory_operand() {
+                    true => decoder.get_constant_offsets(&insn.decoded).displacement_offset() as u8,
+                    false => 0,
+                };
+                if insn.decoded.is_invalid() || !goes_on(&insn) {
+                    return;
+                }
+            }
+            at = insn.next();
         }
-        // AMD's reading of an operand-size prefix turns such branches into forms that stay.
-        let mut decoder = Decoder::with_ip(64, &bytes[..length], at.0, DecoderOptions::AMD);
-        let decoded = decoder.decode();
-        let displacement_offset = match decoded.is_ip_rel_memory_operand() {
-            true => decoder.get_constant_offsets(&decoded).displacement_offset() as u8,
-            false => 0,
-        };
-        (!decoded.is_invalid()).then_some(Insn { decoded, bytes, displacement_offset })
     }
 
     /// The only target of an indirect branch that goes through a constant slot.
@@ -141,14 +158,18 @@ impl<'a> Code<'a> {
 
     /// Fills `into` with the bytes that decoding sees at `at`, and says whether all could be read.
     pub fn read(&self, at: Addr, into: &mut [u8]) -> bool {
+        self.read_some(at, into) == into.len()
+    }
+
+    /// Says how many bytes could be read.
+    fn read_some(&self, at: Addr, into: &mut [u8]) -> usize {
         let mut done = 0;
-        while done < into.len() {
-            match self.read_within_page(at + done as u64, &mut into[done..]) {
-                0 => return false,
-                length => done += length,
-            }
+        while done < into.len()
+            && let length @ 1.. = self.read_within_page(at + done as u64, &mut into[done..])
+        {
+            done += length;
         }
-        true
+        done
     }
 
     /// Whether the program still holds every page of `range` as it was read.
@@ -173,5 +194,53 @@ impl<'a> Code<'a> {
         let length = rest.len().min(into.len());
         into[..length].copy_from_slice(&rest[..length]);
         length
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::{Memory, Module};
+
+    const START: Addr = Addr(0x10_0000);
+
+    struct Bytes(Vec<u8>);
+
+    impl Memory for Bytes {
+        fn read(&self, at: Addr, into: &mut [u8]) -> bool {
+            let bytes = self.0.get((at - START) as usize..).and_then(|it| it.get(..into.len()));
+            bytes.map(|bytes| into.copy_from_slice(bytes)).is_some()
+        }
+    }
+
+    /// Gives `check` random bytes of code, which end within a page, and where they start.
+    pub fn with_random_code(pages: u64, check: impl FnOnce(&Code, Addr, &[u8])) {
+        let mut memory = Bytes(vec![0; (pages * PAGE_SIZE) as usize]);
+        fastrand::Rng::with_seed(1).fill(&mut memory.0);
+        let bytes = &memory.0[..memory.0.len() - 100];
+        let extent = START..START + bytes.len() as u64;
+        let modules = [Module { code: vec![extent.clone()], extent, ..Module::default() }];
+        let program = Program { modules: &modules, memory: &memory, generates_code: false };
+        check(&Code::new(program), START, bytes);
+    }
+
+    #[test]
+    fn windows_and_pages_do_not_show_in_what_is_decoded() {
+        with_random_code(3, |code, start, bytes| {
+            for offset in 0..bytes.len() {
+                let (at, mut decoded) = (start + offset as u64, Vec::new());
+                code.decode_while(at, |insn| {
+                    assert_eq!(
+                        insn.bytes(),
+                        &bytes[(insn.at() - start) as usize..][..insn.decoded.len()]
+                    );
+                    decoded.push((insn.at().0, insn.decoded));
+                    true
+                });
+                let plain = Decoder::with_ip(64, &bytes[offset..], at.0, DecoderOptions::AMD);
+                let valid = plain.into_iter().take_while(|insn| !insn.is_invalid());
+                assert_eq!(decoded, Vec::from_iter(valid.map(|insn| (insn.ip(), insn))));
+            }
+        });
     }
 }

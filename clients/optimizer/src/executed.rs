@@ -22,16 +22,15 @@ pub struct Executed {
 }
 
 impl Executed {
-    pub fn decode(code: &Code, blocks: &[BlockCount]) -> Self {
-        let mut blocks = blocks.to_vec();
+    pub fn decode(code: &Code, mut blocks: Vec<BlockCount>) -> Self {
+        blocks.retain(|block| block.size > 0);
         blocks.sort_unstable_by_key(|block| block.start);
         let (mut insns, mut starts) = (Vec::new(), AddrSet::default());
         for block in &blocks {
-            let mut at = Some(block.start).filter(|_| block.size > 0);
-            while let Some(insn) = at.and_then(|at| code.decode(at)) {
-                insns.extend(starts.insert(insn.at()).then_some(insn));
-                at = goes_on(block, &insn);
-            }
+            code.decode_while(block.start, |insn| {
+                insns.extend(starts.insert(insn.at()).then_some(*insn));
+                goes_on(block, insn).is_some()
+            });
         }
         // Only overlapping instructions are out of order.
         if !insns.is_sorted_by_key(Insn::at) {
@@ -40,7 +39,7 @@ impl Executed {
 
         let mut executed = Self { counts: vec![0; insns.len()], insns, starts };
         let mut first = 0;
-        for block in blocks.iter().filter(|block| block.size > 0) {
+        for block in &blocks {
             let Some(start) = executed.find(first, block.start) else { continue };
             first = start;
             let mut next = Some(start);

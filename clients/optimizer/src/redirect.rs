@@ -8,11 +8,14 @@ use crate::Addr;
 use crate::cfg::{BlockId, Cfg};
 use crate::code::{Flow, Insn, MAX_INSTRUCTION, PAGE_SIZE};
 use crate::image::JUMP_SIZE;
+use crate::passes::guard;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeSet;
 
 /// A way in is a taken jump to another page. It has to buy at least this many instructions in the copy.
 const MIN_RUN: usize = 16;
+/// More if they end in a jump that no guard suits: an interpreter would come in for every handler.
+const MIN_RUN_TO_DISPATCH: usize = 64;
 
 /// An instruction, by its block and its index in [`Cfg::insns`].
 pub(crate) type Site = (BlockId, usize);
@@ -82,13 +85,14 @@ fn covered_starts(cfg: &Cfg) -> FxHashSet<Addr> {
 /// Whether the likeliest path from `site` stays in the copy for a while, loops or calls into it.
 fn pays(cfg: &Cfg, copied: &[bool], (mut block, index): Site) -> bool {
     let mut run = cfg.blocks[block].insns.end - index;
-    while run < MIN_RUN {
+    while run < MIN_RUN_TO_DISPATCH {
         let next = match cfg.last(block).flow() {
             Flow::Call(_) | Flow::IndirectCall => return true,
+            Flow::IndirectJump if !guard::suits_jump(cfg, block) => return false,
             Flow::IndirectJump | Flow::Return => None,
             _ => cfg.successors(block).max_by_key(|&next| cfg.blocks[next].count),
         };
-        let Some(next) = next.filter(|&next| copied[next]) else { return false };
+        let Some(next) = next.filter(|&next| copied[next]) else { return run >= MIN_RUN };
         block = next;
         run += cfg.blocks[block].insns.len();
     }

@@ -10,6 +10,14 @@ pub struct Heights {
     pub rbp: Option<i64>,
 }
 
+/// A quick test that rules out most instructions: the rest neither use nor change rsp or rbp.
+pub fn may_use(insn: &Insn) -> bool {
+    let decoded = &insn.decoded;
+    let named = [decoded.memory_base(), decoded.op0_register(), decoded.op1_register()];
+    decoded.is_stack_instruction()
+        || named.iter().any(|it| matches!(it.full_register(), Register::RSP | Register::RBP))
+}
+
 impl Heights {
     pub const ENTRY: Self = Self { rsp: Some(0), rbp: None };
     pub const UNKNOWN: Self = Self { rsp: None, rbp: None };
@@ -109,5 +117,26 @@ impl Heights {
                 _ => false,
             };
         operand || popped || pushed || copied
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::code::tests::with_random_code;
+
+    #[test]
+    fn what_the_quick_test_rules_out_has_no_effect() {
+        with_random_code(100, |code, start, bytes| {
+            let insns = (0..bytes.len() as u64).filter_map(|offset| code.decode(start + offset));
+            let ruled_out: Vec<Insn> = insns.filter(|insn| !may_use(insn)).collect();
+            assert!(ruled_out.len() > bytes.len() / 2);
+            for heights in [Heights::ENTRY, Heights { rsp: Some(-8), rbp: Some(8) }] {
+                for insn in &ruled_out {
+                    assert_eq!(heights.after(insn), heights, "{}", insn.decoded);
+                    assert!(!heights.exposes_return_address(insn), "{}", insn.decoded);
+                }
+            }
+        });
     }
 }

@@ -5,7 +5,7 @@
 use crate::Addr;
 use crate::addr_set::AddrSet;
 use crate::code::{Code, Flow, Insn};
-use crate::stack::Heights;
+use crate::stack::{self, Heights};
 use iced_x86::{Mnemonic, Register};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -20,6 +20,8 @@ pub type SeenTargets = FxHashMap<Addr, Vec<(Addr, u64)>>;
 pub struct Survey<'a> {
     code: &'a Code<'a>,
     verdicts: FxHashMap<Addr, bool>,
+    /// Instructions whose references are noted, as are those of all that they lead to.
+    surveyed: AddrSet,
     /// Addresses in the code that some instruction branches to or points at.
     entered: AddrSet,
     /// Bytes of the code that some instruction reads as data.
@@ -28,11 +30,23 @@ pub struct Survey<'a> {
     open_jumps: Vec<Addr>,
 }
 
+/// What a walk is for, which says where it may stop early.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// It stops at tail callees that have a verdict.
+    Verdict,
+    /// It stops nowhere.
+    FreshVerdict,
+    /// It stops at surveyed code.
+    References,
+}
+
 impl<'a> Survey<'a> {
     pub fn new(code: &'a Code<'a>) -> Self {
         Self {
             code,
             verdicts: FxHashMap::default(),
+            surveyed: AddrSet::default(),
             entered: AddrSet::default(),
             read: AddrSet::default(),
             open_jumps: Vec::new(),
@@ -44,23 +58,21 @@ impl<'a> Survey<'a> {
         if let Some(&verdict) = self.verdicts.get(&entry) {
             return verdict;
         }
-        let verdict = self.walk(entry, Heights::ENTRY, seen);
+        let verdict = self.walk(entry, Purpose::Verdict, seen);
         self.verdicts.insert(entry, verdict);
         verdict
     }
 
     /// The same afresh, with the indirect tail calls whose other targets could change the verdict.
     pub fn examine(&mut self, entry: Addr, seen: &SeenTargets) -> (bool, Vec<Addr>) {
-        let verdict = self.walk(entry, Heights::ENTRY, seen);
+        let verdict = self.walk(entry, Purpose::FreshVerdict, seen);
         self.verdicts.insert(entry, verdict);
         (verdict, std::mem::take(&mut self.open_jumps))
     }
 
-    /// Notes the references of the code that `start` leads to, unless a call to it already has.
+    /// Notes the references of the code that `start` leads to.
     pub fn visit(&mut self, start: Addr, seen: &SeenTargets) {
-        if !self.verdicts.contains_key(&start) {
-            self.walk(start, Heights::UNKNOWN, seen);
-        }
+        self.walk(start, Purpose::References, seen);
     }
 
     /// Whether an indirect branch goes through the slot of a function such as `dlsym`.
@@ -87,26 +99,47 @@ impl<'a> Survey<'a> {
         })
     }
 
-    fn walk(&mut self, start: Addr, heights: Heights, seen: &SeenTargets) -> bool {
+    fn walk(&mut self, start: Addr, purpose: Purpose, seen: &SeenTargets) -> bool {
         let program = self.code.program;
+        let heights =
+            if purpose == Purpose::References { Heights::UNKNOWN } else { Heights::ENTRY };
         let mut uses = false;
         self.open_jumps.clear();
         let mut visited = AddrSet::default();
         let mut work = VecDeque::from([(start, heights)]);
         let mut switches: Vec<(Range<Addr>, Heights)> = Vec::new();
-        while let Some((at, heights)) =
+        while let Some((at, mut after)) =
             work.pop_front().or_else(|| self.unseen_case(&mut switches, &visited))
         {
-            if !visited.insert(at) {
+            if visited.contains(at) {
                 continue;
             }
+            if purpose == Purpose::Verdict
+                && after == Heights::ENTRY
+                && let Some(&verdict) = self.verdicts.get(&at)
+            {
+                uses |= verdict;
+                continue;
+            }
+            let mut end = None;
+            self.code.decode_while(at, |insn| {
+                let is_known = purpose == Purpose::References && self.surveyed.contains(insn.at());
+                if !visited.insert(insn.at()) || is_known {
+                    return false;
+                }
+                self.note_references(insn);
+                if stack::may_use(insn) {
+                    uses |= after.exposes_return_address(insn);
+                    after = after.after(insn);
+                }
+                end = (insn.flow() != Flow::Next).then_some(*insn);
+                end.is_none()
+            });
             if visited.len() > MAX_INSTRUCTIONS {
                 return true;
             }
-            let Some(insn) = self.code.decode(at) else { continue };
-            self.note_references(&insn);
-            uses |= heights.exposes_return_address(&insn);
-            let after = heights.after(&insn);
+            let Some(insn) = end else { continue };
+            let at = insn.at();
             match insn.flow() {
                 // What follows a call that never returns has other heights, so other ways to it go first.
                 Flow::Call(_) | Flow::IndirectCall => {
@@ -117,12 +150,12 @@ impl<'a> Survey<'a> {
                 }
                 Flow::IndirectJump => {
                     uses |= self.is_caller_sensitive(&insn);
-                    if heights.rsp == Some(0) && self.code.bound_target(&insn).is_none() {
+                    if after.rsp == Some(0) && self.code.bound_target(&insn).is_none() {
                         self.open_jumps.push(at);
                     }
                     // A jump through one slot is no switch; the whole PLT would count as its cases.
                     if insn.slot().is_none()
-                        && (heights.rsp != Some(0) || self.goes_through_table(&insn))
+                        && (after.rsp != Some(0) || self.goes_through_table(&insn))
                     {
                         let function =
                             program.module_at(at).and_then(|module| module.function_at(at));
@@ -141,6 +174,7 @@ impl<'a> Survey<'a> {
                 _ => insn.successors().for_each(|next| work.push_front((next, after))),
             }
         }
+        self.surveyed.unite(&visited);
         uses
     }
 
@@ -164,12 +198,17 @@ impl<'a> Survey<'a> {
     ) -> Option<(Addr, Heights)> {
         switches.iter_mut().find_map(|(rest, heights)| {
             while !rest.is_empty() {
-                let at = rest.start;
-                let insn = self.code.decode(at);
-                rest.start = insn.map_or(at + 1, |insn| insn.next());
-                if !visited.contains(at) && insn.is_some_and(|insn| !insn.does_nothing()) {
-                    return Some((at, *heights));
+                let (from, mut case) = (rest.start, None);
+                self.code.decode_while(from, |insn| {
+                    rest.start = insn.next();
+                    let is_case = !visited.contains(insn.at()) && !insn.does_nothing();
+                    case = is_case.then_some((insn.at(), *heights));
+                    !is_case && !rest.is_empty()
+                });
+                if case.is_some() {
+                    return case;
                 }
+                rest.start = rest.start.max(from + 1);
             }
             None
         })

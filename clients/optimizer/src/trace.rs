@@ -7,7 +7,6 @@
 use crate::Addr;
 use crate::cfg::{BlockId, Cfg};
 use crate::code::{Flow, Insn};
-use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 /// The first nodes are the graph's blocks, under the same numbers. Passes add the rest.
@@ -115,8 +114,6 @@ pub struct Traces<'a> {
     pub available: Vec<bool>,
     /// Whether a RIP-relative operand in the copy reaches an address.
     pub reaches: &'a dyn Fn(Addr) -> bool,
-    /// The values of loads from constant memory, by instruction.
-    pub folded: FxHashMap<Addr, u64>,
 }
 
 impl<'a> Traces<'a> {
@@ -127,14 +124,7 @@ impl<'a> Traces<'a> {
         home: &[usize],
         reaches: &'a dyn Fn(Addr) -> bool,
     ) -> Self {
-        let mut traces = Self {
-            cfg,
-            nodes: Vec::new(),
-            selected,
-            available: Vec::new(),
-            reaches,
-            folded: FxHashMap::default(),
-        };
+        let mut traces = Self { cfg, nodes: Vec::new(), selected, available: Vec::new(), reaches };
         traces.available = (0..cfg.blocks.len())
             .map(|block| home.contains(&cfg.blocks[block].module) && traces.can_copy(block))
             .collect();

@@ -43,7 +43,7 @@ pub fn reader(original: &mut Original, start: Addr, returns_to: Option<Addr>) ->
         match source.kind {
             Kind::Plain => visit(Some(source.next()), returns_to),
             Kind::Call(callee) => visit(Some(callee), Some(source.next())),
-            Kind::IndirectCall => visit(original.constant(&source, 0), Some(source.next())),
+            Kind::IndirectCall => visit(original.bound_target(&source), Some(source.next())),
             Kind::Return => visit(returns_to, None),
             _ if insn.flow_control() == FlowControl::ConditionalBranch => {
                 visit(Some(source.next()), returns_to);

@@ -84,22 +84,16 @@ fn verbatim(sim: &mut Simulation, site: &Site) -> Result<bool, Cause> {
 fn loaded_constant(insn: &Instruction) -> Option<(Register, u64)> {
     let value = match (insn.code(), Operand::pair(insn)) {
         (Code::Mov_r32_imm32 | Code::Mov_r64_imm64, (_, Operand::Immediate(value))) => value,
-        (Code::Mov_rm64_imm32, (Operand::Register(_), Operand::Immediate(value))) => value,
         (Code::Lea_r64_m, (_, address)) => address.slot()?.0,
         _ => return None,
     };
     Some((insn.op0_register().full_register(), value))
 }
 
-/// A constant, in place of a `lea` of that address or of a load from read-only memory.
+/// A constant, in place of a `lea` of that address.
 fn constant(sim: &mut Simulation, site: &Site) -> Result<bool, Cause> {
     let source = &site.source;
-    let expected = match source.insn.code() {
-        Code::Mov_r64_rm64 => {
-            sim.original.constant(source, 1).map(|value| (source.insn.op0_register(), value.0))
-        }
-        _ => loaded_constant(&source.insn),
-    };
+    let expected = loaded_constant(&source.insn);
     if expected.is_none() || loaded_constant(site.insn) != expected {
         return Ok(false);
     }
@@ -153,7 +147,7 @@ fn branch(sim: &mut Simulation, site: &Site) -> Result<bool, Cause> {
 fn known_callee(sim: &mut Simulation, site: &Site) -> Option<Addr> {
     match site.source.kind {
         Kind::Call(callee) => Some(callee),
-        _ => site.state.callee.or_else(|| sim.original.constant(&site.source, 0)),
+        _ => site.state.callee.or_else(|| sim.original.bound_target(&site.source)),
     }
 }
 

@@ -157,9 +157,9 @@ impl<'a> Original<'a> {
         self.module(to).is_none_or(|module| !module.unloadable || module.extent.contains(&from))
     }
 
-    /// The value of the 8-byte operand of `source`, if it can never change.
-    pub fn constant(&mut self, source: &Source, operand: u32) -> Option<Addr> {
-        let slot = Operand::of(&source.insn, operand).slot()?;
+    /// Where the indirect branch `source` leads, if that can never change.
+    pub fn bound_target(&mut self, source: &Source) -> Option<Addr> {
+        let slot = Operand::of(&source.insn, 0).slot()?;
         let program = self.program;
         let value = *self.constants.entry(slot).or_insert_with(|| program.constant_pointer(slot));
         value.filter(|_| self.outlives(slot, source.at()))
@@ -170,7 +170,7 @@ impl<'a> Original<'a> {
         match source.kind {
             Kind::Nop => Some(source.next()),
             Kind::Jump(to) => Some(to),
-            Kind::IndirectJump => self.constant(source, 0),
+            Kind::IndirectJump => self.bound_target(source),
             _ => None,
         }
     }

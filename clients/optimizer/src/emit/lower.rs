@@ -1,6 +1,6 @@
 //! The instructions for one node.
 
-use super::assembler::{Assembler, Label, Origin, Place, rip_operand};
+use super::assembler::{Assembler, Label, Origin, Place};
 use crate::Addr;
 use crate::code::Insn;
 use crate::trace::{Edge, End, NodeId, Target, Traces};
@@ -75,10 +75,9 @@ impl Lowering<'_> {
     pub fn plain(&mut self, insn: &Insn) {
         let (origin, register) =
             (Origin::exact(insn.at()), insn.decoded.op0_register().full_register());
-        match (self.traces.folded.get(&insn.at()), insn.rip_target()) {
+        match insn.rip_target() {
             _ if insn.does_nothing() => {}
-            (Some(&value), _) => self.constant(origin, register, value),
-            (None, Some(far)) if !self.asm.reaches(far) => {
+            Some(far) if !self.asm.reaches(far) => {
                 self.constant(origin, register, far.0);
                 if insn.decoded.code() != Code::Lea_r64_m {
                     let load = Instruction::with2(
@@ -94,14 +93,9 @@ impl Lowering<'_> {
     }
 
     fn constant(&mut self, origin: Origin, register: Register, value: u64) {
-        let instruction = if let Ok(value) = u32::try_from(value) {
-            Instruction::with2(Code::Mov_r32_imm32, register.full_register32(), value)
-        } else if let Ok(value) = i32::try_from(value as i64) {
-            Instruction::with2(Code::Mov_rm64_imm32, register, value)
-        } else if self.asm.reaches(Addr(value)) {
-            Instruction::with2(Code::Lea_r64_m, register, rip_operand(value))
-        } else {
-            Instruction::with2(Code::Mov_r64_imm64, register, value)
+        let instruction = match u32::try_from(value) {
+            Ok(value) => Instruction::with2(Code::Mov_r32_imm32, register.full_register32(), value),
+            Err(_) => Instruction::with2(Code::Mov_r64_imm64, register, value),
         };
         self.add(origin, instruction);
     }

@@ -8,15 +8,17 @@
 //! - the flags come from the addition that computed a jump table's target, which a miss repeats.
 
 use crate::Addr;
+use crate::cfg::{BlockId, Cfg};
 use crate::code::Insn;
 use crate::emit::memory_operand;
 use crate::flags::{self, Liveness};
 use crate::trace::{Edge, End, Node, NodeId, Target, Traces};
 use iced_x86::{Code, Mnemonic, OpKind, Register};
 
-const MAX_GUARDS: usize = 4;
+const MAX_GUARDS: usize = 12;
 /// A target is guarded if it takes this share of the branches that get as far as its guard.
-const MIN_SHARE: f64 = 0.2;
+/// The share is low, since a miss fetches the original code and jumps back from there.
+const MIN_SHARE: f64 = 0.08;
 
 pub fn run(traces: &mut Traces) -> usize {
     traces.available_nodes().into_iter().map(|node| guard(traces, node)).sum()
@@ -29,7 +31,7 @@ fn guard(traces: &mut Traces, mut node: NodeId) -> usize {
     let (return_to, restore_flags) = match end {
         End::IndirectCall { .. } => (Some(site.next()), false),
         End::IndirectJump { .. } if adds_up_its_target(insns) => (None, true),
-        End::IndirectJump { .. } if is_tail_call(traces, site) => (None, false),
+        End::IndirectJump { .. } if is_tail_call(cfg, site) => (None, false),
         _ => return 0,
     };
     let reads_flags =
@@ -76,6 +78,11 @@ fn guard(traces: &mut Traces, mut node: NodeId) -> usize {
     guards
 }
 
+/// Whether the indirect jump that ends `block` is of a kind that can be guarded.
+pub fn suits_jump(cfg: &Cfg, block: BlockId) -> bool {
+    adds_up_its_target(cfg.insns_of(block)) || is_tail_call(cfg, cfg.last(block))
+}
+
 /// Whether the block ends in `add a, b; jmp a`.
 fn adds_up_its_target(insns: &[Insn]) -> bool {
     let [.., add, jump] = insns else { return false };
@@ -87,8 +94,8 @@ fn adds_up_its_target(insns: &[Insn]) -> bool {
 }
 
 /// Whether the jump goes through no table and was seen to lead only to the starts of functions.
-fn is_tail_call(traces: &Traces, site: &Insn) -> bool {
-    let program = traces.cfg.code.program;
+fn is_tail_call(cfg: &Cfg, site: &Insn) -> bool {
+    let program = cfg.code.program;
     let starts_function = |at| {
         program
             .module_at(at)
@@ -96,7 +103,7 @@ fn is_tail_call(traces: &Traces, site: &Insn) -> bool {
             .is_some_and(|f| f.start == at)
     };
     site.decoded.memory_index() == Register::None
-        && traces.cfg.targets(site).iter().all(|&(to, _)| starts_function(to))
+        && cfg.targets(site).iter().all(|&(to, _)| starts_function(to))
 }
 
 /// Whether the block sets flags with an instruction that does nothing else, and leaves them unread.

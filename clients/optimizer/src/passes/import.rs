@@ -1,12 +1,12 @@
 //! Copies functions of far-away libraries, such as `memcpy` and `malloc`, next to their callers.
 //!
-//! A direct call then reaches them, and they can be inlined. A function is left in its own zone
-//! if a block that cannot run from here is more than a rarity.
+//! A direct call then reaches them, and they can be inlined. A block that cannot run from here
+//! is an exit, which costs no more than the far call would have.
 
 use crate::trace::Traces;
 
 /// The share of a function's calls that may leave the copy through such a block.
-const MAX_EXIT_SHARE: f64 = 0.02;
+const MAX_EXIT_SHARE: f64 = 0.5;
 
 pub fn run(traces: &mut Traces) -> usize {
     let cfg = traces.cfg;

@@ -1,8 +1,7 @@
 //! The passes. Each keeps the invariant of [`crate::trace`], so any of them can be left out.
 
 mod bind;
-mod fold;
-mod guard;
+pub(crate) mod guard;
 mod import;
 mod inline;
 mod thread;
@@ -17,7 +16,6 @@ pub(crate) const PASSES: &[(&str, Pass)] = &[
     ("bind", bind::run),
     ("import", import::run),
     ("guard", guard::run),
-    ("fold", fold::run),
     ("thread", thread::run),
     ("inline", inline::run),
 ];

@@ -3,7 +3,7 @@
 use crate::harness::{Case, instructions, steps_in, without};
 use crate::link::Bases;
 use crate::machine::Mode;
-use dynopt_optimizer::{BlockCount, Optimized, Settings};
+use dynopt_optimizer::{Addr, BlockCount, Optimized, Settings};
 
 /// Optimizes `case`, and checks that the copy really runs.
 fn optimized(case: &Case, settings: &Settings) -> Optimized {
@@ -88,12 +88,44 @@ fn import_needs_code_that_works_from_afar() {
 }
 
 #[test]
-fn fold_needs_a_constant_slot() {
-    for value in ["5", "-5", "0x80000000", "0x123456789abcdef", "slot"] {
-        let load =
-            |section| format!("start; mov rax, [rip + slot]; ret; {section}; slot: .quad {value}");
-        fires("fold", 1, &load("constants"));
-        fires("fold", 0, &load("variables"));
+fn import_takes_a_function_that_mostly_works_from_afar() {
+    let imported = |stuck_in_eight: u32| {
+        let body = format!("cmp r8d, {stuck_in_eight}; jae 1f; add [rip + counter], rax; 1: nop");
+        let source = through_plt("constants", &body)
+            .replace("call callee;", "mov r8d, 7; 9: call callee; dec r8d; jns 9b; xor r8d, r8d;");
+        fired_in(&Case::new(&source, Bases::FAR), "import")
+    };
+    assert_eq!([imported(3), imported(5)], [1, 0]);
+}
+
+#[test]
+fn a_short_handler_of_an_interpreter_gets_no_redirect() {
+    let redirects = |length: usize| {
+        let source = format!(
+            "start; lea rbx, [rip + table]; xor eax, eax; jmp [rbx + 8 * rax]
+            handler: .rept {length}; add rcx, 1000; .endr; jmp [rbx + 8 * rax + 8]
+            last: .rept 20; add rdx, 1000; .endr; ret
+            constants; table: .quad handler, last"
+        );
+        let case = Case::new(&source, Bases::FAR);
+        let (handler, last) = (case.linked.symbol("handler"), case.linked.symbol("last"));
+        let Optimized { images, .. } = optimized(&case, &Settings::default());
+        [handler, last].map(|at| images[0].redirects.iter().any(|redirect| redirect.at == at))
+    };
+    assert_eq!([redirects(30), redirects(70)], [[false, true], [true, true]]);
+}
+
+#[test]
+fn a_tail_callee_that_uses_its_return_address_is_found_from_each_caller() {
+    for calls in ["call tail; call first; call second", "call second; call first; call tail"] {
+        let source = format!(
+            "start; {calls}; .rept 20; add rbx, 1000; .endr; ret
+            function first; add rax, 1; jmp tail; function second; add rax, 2; jmp first
+            function tail; add rax, [rsp]; ret"
+        );
+        let case = Case::new(&source, Bases::FAR);
+        let copy = instructions(&optimized(&case, &without(&["inline"])).images[0]);
+        assert!(copy.iter().all(|insn| !insn.is_call_near()));
     }
 }
 
@@ -222,4 +254,23 @@ fn an_inlined_body_can_leave_for_shared_code() {
     let again = case.linked.symbol("again");
     let copies = images[0].map.iter().filter(|mapping| mapping.origin == again);
     assert!(summary.passes["inline"] == 1 && copies.count() >= 2);
+}
+
+#[test]
+fn the_rarest_code_is_left_out_of_a_large_program_only() {
+    let is_copied = |instructions: u32| {
+        let source = format!(
+            "start; ret; function rare; .rept 20; add rbx, 1000; .endr; ret
+            function bulk; .rept {instructions}; movabs rax, 1 << 40; .endr; ret; end:"
+        );
+        let mut case = Case::new(&source, Bases::FAR);
+        let [rare, bulk, end] = ["rare", "bulk", "end"].map(|name| case.linked.symbol(name));
+        let ran = |start: Addr, end, count| BlockCount { start, size: (end - start) as u32, count };
+        case.profile.blocks.extend([ran(rare, bulk, 1), ran(bulk, end, 100)]);
+        let Optimized { images, summary, .. } = optimized(&case, &Settings::default());
+        let is_copied = images[0].map.iter().any(|mapping| mapping.origin == rare);
+        assert_ne!(summary.left_alone.iter().any(|it| it.what.contains("rarest")), is_copied);
+        is_copied
+    };
+    assert_eq!([is_copied(1000), is_copied(110_000)], [true, false]);
 }

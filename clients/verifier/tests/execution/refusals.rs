@@ -159,8 +159,9 @@ fn a_loop_that_the_original_has_too_is_accepted() {
 
 #[test]
 fn a_slot_that_can_change() {
-    let load = "start; mov rax, [rip + slot]; ret; constants; slot: .quad 5";
-    for source in [load, &through_plt("constants", "add rax, 1")] {
+    let call = "start; call [rip + slot]; ret; function callee; add rax, 1; ret
+        constants; slot: .quad callee";
+    for source in [call, &through_plt("constants", "add rax, 1")] {
         let mut subject = Subject::new(source, &[]);
         subject.case.linked.modules[0].constants.clear();
         assert_refused!(subject, Cause::Differs { .. } | Cause::WrongTarget { .. });
