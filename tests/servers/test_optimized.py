@@ -5,7 +5,11 @@ from collections import Counter
 import pytest
 
 from dynopt_eval import config, jobs
+from dynopt_eval.deployment import Bench
+from dynopt_eval.errors import Failure
+from dynopt_eval.experiments import compare
 from dynopt_eval.paths import ROOT
+from dynopt_eval.processes import wait_until
 
 pytestmark = pytest.mark.usefixtures("build")
 
@@ -35,6 +39,16 @@ def test_a_launch_and_an_attach_give_native_answers(flavor):
         assert row["coverage"] > 0.5
         assert row["hot_bytes"] > 50_000
         assert row["optimize_cpu_ns"] > 0
+
+
+def test_a_launch_that_was_optimized_before_its_load_is_not_measured():
+    trial = config.read([ROOT / "config/tiny.yaml"]).trials("point-select")[-1]
+    bench = Bench(trial, replicate=0, rate=300)
+    # Hidden from the variant, these options stand for a start-up that was taken for load.
+    with bench.deploy(["dynopt"], more=["-warmup", "0", "-duration", "0.1"]) as (early,):
+        wait_until(lambda: early.status()["state"] == "dynimized", "the launch", 120)
+        with pytest.raises(Failure, match="optimized for its start-up"):
+            compare.optimize(bench, early)
 
 
 def test_the_server_outlives_its_controller(flavor):

@@ -84,6 +84,12 @@ class VariantSpec(Spec):
         return self.ours and not re.search(r"-mode[ =]cache", " ".join(map(str, self.options)))
 
     @property
+    def awaits_load(self) -> bool:
+        """Whether it is a launch that profiles nothing before load arrives."""
+        told = any(re.match(r"--?(profile|warmup)\b", str(option)) for option in self.options)
+        return self.start == "launch" and self.optimized and not told
+
+    @property
     def policy(self) -> str | None:
         """The variant as `dynopt simulate --policy` spells it, if that can model it."""
         if self.binary or self.env or self.train_on or self.tiers or self.start == "dynamorio":

@@ -9,7 +9,7 @@ from dynopt_eval.processes import Process
 from dynopt_eval.programs.base import TIMEOUT, Service
 
 SCRIPT = ASSETS / "mixed.py"
-JOBS = 24
+JOBS = 6
 
 
 class CPython(Service):

@@ -23,7 +23,7 @@ TESTS = {
     "zadd": "ZADD sorted {1} {0}",
     "zpopmin": "ZPOPMIN sorted",
 }
-KEYS, REQUESTS, PIPELINE, QUESTIONS = 10_000, 32_000, 16, 400
+KEYS, REQUESTS, PIPELINE, QUESTIONS = 10_000, 12_800, 16, 400
 
 
 class Redis(Service):
@@ -40,7 +40,7 @@ class Redis(Service):
 
     def training(self, seed: int) -> Process:
         # Short tests, so that even a brief profile sees them all.
-        return self.client([*self._benchmark(REQUESTS // 10), "-l"])
+        return self.client([*self._benchmark(REQUESTS // 4), "-l"])
 
     def work(self, seed: int) -> int:
         self.ask(self._benchmark(REQUESTS))
