@@ -7,13 +7,11 @@ export PATH := $(CURDIR)/build/rust/bin:$(PATH)
 ENV := build/env/bin
 SNAKEMAKE := PATH="$(CURDIR)/$(ENV):$$PATH" snakemake
 CARGO_FLAGS := --release --locked --workspace
-# About half of the tests' time, which runs beside the other half.
-SIDE_TESTS := tests/hazards tests/service
 
 include mk/build.mk
 include mk/install.mk
 
-.PHONY: help setup setup-test figures benchmarks data test suites lint format lock
+.PHONY: help setup setup-test figures benchmarks data test test-rust suites lint format lock
 
 help:
 	@echo "make build        build drrun, dynopt, dyni and the clients into build/"
@@ -35,11 +33,11 @@ benchmarks: setup build ## measure the costs, and run the long reliability check
 data: setup ## copy the samples in results/ to data/current, and redraw its figures
 	$(ENV)/dynopt-eval publish
 
-test: setup-test build lint ## run the linters and every test
+test: setup-test build ## run the linters and every test
+	@scripts/test
+
+test-rust:
 	$(CARGO) test $(CARGO_FLAGS)
-	@env --default-signal $(ENV)/pytest $(SIDE_TESTS) > build/side-tests.log 2>&1 & side=$$!; \
-	$(ENV)/pytest $(SIDE_TESTS:%=--ignore=%); failed=$$?; \
-	wait $$side || failed=1; cat build/side-tests.log; exit $$failed
 
 suites: setup-test build ## run other projects' test suites on optimized processes
 	$(ENV)/python -m dynopt_eval.suites
