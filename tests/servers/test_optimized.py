@@ -47,7 +47,7 @@ def test_a_launch_that_was_optimized_before_its_load_is_not_measured():
     # Hidden from the variant, these options stand for a start-up that was taken for load.
     with bench.deploy(["dynopt"], more=["-warmup", "0", "-duration", "0.1"]) as (early,):
         wait_until(lambda: early.status()["state"] == "dynimized", "the launch", 120)
-        with pytest.raises(Failure, match="optimized for its start-up"):
+        with pytest.raises(Failure, match="took its start-up for load"):
             compare.optimize(bench, early)
 
 

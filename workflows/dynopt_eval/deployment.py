@@ -50,6 +50,13 @@ class Deployment:
         self.server.process.check()
         return dynopt.status(self.server.pid)
 
+    def check_awaits_load(self) -> None:
+        """A launch that took its start-up for load would be measured with the wrong profile."""
+        if self.variant.awaits_load and dynopt.stage(status := self.status()) != "waiting":
+            why = status["reason"] or "it took its start-up for load"
+            problem = f"is {status['state']} before its load has arrived: {why}"
+            raise self.server.process.failure(f"as variant {self.name} {problem}")
+
     def attach(self) -> Process:
         command = dynopt.command("attach", self.server.pid, *self.variant.options)
         log = self.server.directory / "attach.log"
@@ -163,12 +170,11 @@ class Bench:
 
         def make(profile: Path) -> None:
             trainer = VariantSpec(start="launch", options=["-save-profile", str(profile)])
-            with (
-                self.start({"trainer": trainer}, {"trainer": dynopt.prefix(trainer)}) as trainers,
-                self.load(trainers, rate) as load,
-            ):
-                trainers[0].optimize(load)
-                load.wait_for(profile.exists, "the profile to be saved")
+            with self.start({"trainer": trainer}, {"trainer": dynopt.prefix(trainer)}) as trainers:
+                trainers[0].check_awaits_load()
+                with self.load(trainers, rate) as load:
+                    trainers[0].optimize(load)
+                    load.wait_for(profile.exists, "the profile to be saved")
 
         server, workload = self.trial.server, self.trial.workload
         recipe = [

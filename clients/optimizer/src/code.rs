@@ -126,10 +126,12 @@ impl<'a> Code<'a> {
 
     /// Decodes from `at` on, while the instructions are valid and `goes_on` asks for the next.
     pub fn decode_while(&self, mut at: Addr, mut goes_on: impl FnMut(&Insn) -> bool) {
-        let Some(module) = self.program.module_at(at) else { return };
-        while let Some(segment) = module.code.iter().find(|code| code.contains(&at)) {
+        while let Some(module) = self.program.module_at(at)
+            && let Some(segment) = module.code.iter().find(|code| code.contains(&at))
+        {
             // Instructions start in this window, and the last may reach beyond it.
-            let starts = WINDOW.min((PAGE_SIZE - at.0 % PAGE_SIZE) as usize);
+            let room = (PAGE_SIZE - at.0 % PAGE_SIZE).min(module.extent.end - at);
+            let starts = WINDOW.min(room as usize);
             let wanted = (segment.end - at).min((starts + MAX_INSTRUCTION - 1) as u64) as usize;
             let mut window = [0; WINDOW + MAX_INSTRUCTION];
             let length = self.read_some(at, &mut window[..wanted]);

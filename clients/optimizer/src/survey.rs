@@ -17,6 +17,9 @@ const MAX_INSTRUCTIONS: usize = 200_000;
 /// The targets seen for each indirect branch, hottest first.
 pub type SeenTargets = FxHashMap<Addr, Vec<(Addr, u64)>>;
 
+/// What is left to sweep of a function with an indirect jump, and the heights at that jump.
+type Switch = (Range<Addr>, Heights);
+
 pub struct Survey<'a> {
     code: &'a Code<'a>,
     verdicts: FxHashMap<Addr, bool>,
@@ -26,7 +29,7 @@ pub struct Survey<'a> {
     entered: AddrSet,
     /// Bytes of the code that some instruction reads as data.
     read: AddrSet,
-    /// The last walk's indirect jumps that hand the return address to a target that may vary.
+    /// A fresh walk's indirect jumps that hand the return address to a target that may vary.
     open_jumps: Vec<Addr>,
 }
 
@@ -58,21 +61,21 @@ impl<'a> Survey<'a> {
         if let Some(&verdict) = self.verdicts.get(&entry) {
             return verdict;
         }
-        let verdict = self.walk(entry, Purpose::Verdict, seen);
+        let verdict = self.walk(Some(entry), Vec::new(), Purpose::Verdict, seen);
         self.verdicts.insert(entry, verdict);
         verdict
     }
 
     /// The same afresh, with the indirect tail calls whose other targets could change the verdict.
     pub fn examine(&mut self, entry: Addr, seen: &SeenTargets) -> (bool, Vec<Addr>) {
-        let verdict = self.walk(entry, Purpose::FreshVerdict, seen);
+        let verdict = self.walk(Some(entry), Vec::new(), Purpose::FreshVerdict, seen);
         self.verdicts.insert(entry, verdict);
         (verdict, std::mem::take(&mut self.open_jumps))
     }
 
     /// Notes the references of the code that `start` leads to.
     pub fn visit(&mut self, start: Addr, seen: &SeenTargets) {
-        self.walk(start, Purpose::References, seen);
+        self.walk(Some(start), Vec::new(), Purpose::References, seen);
     }
 
     /// Whether an indirect branch goes through the slot of a function such as `dlsym`.
@@ -99,15 +102,21 @@ impl<'a> Survey<'a> {
         })
     }
 
-    fn walk(&mut self, start: Addr, purpose: Purpose, seen: &SeenTargets) -> bool {
+    fn walk(
+        &mut self,
+        start: Option<Addr>,
+        mut switches: Vec<Switch>,
+        purpose: Purpose,
+        seen: &SeenTargets,
+    ) -> bool {
         let program = self.code.program;
         let heights =
             if purpose == Purpose::References { Heights::UNKNOWN } else { Heights::ENTRY };
         let mut uses = false;
-        self.open_jumps.clear();
         let mut visited = AddrSet::default();
-        let mut work = VecDeque::from([(start, heights)]);
-        let mut switches: Vec<(Range<Addr>, Heights)> = Vec::new();
+        let mut work = VecDeque::from_iter(start.map(|start| (start, heights)));
+        // What looks like a tail call has no say in the verdict, but may be a switch all the same.
+        let mut doubtful = Vec::new();
         while let Some((at, mut after)) =
             work.pop_front().or_else(|| self.unseen_case(&mut switches, &visited))
         {
@@ -133,7 +142,7 @@ impl<'a> Survey<'a> {
                     after = after.after(insn);
                 }
                 end = (insn.flow() != Flow::Next).then_some(*insn);
-                end.is_none()
+                end.is_none() && visited.len() <= MAX_INSTRUCTIONS
             });
             if visited.len() > MAX_INSTRUCTIONS {
                 return true;
@@ -150,21 +159,24 @@ impl<'a> Survey<'a> {
                 }
                 Flow::IndirectJump => {
                     uses |= self.is_caller_sensitive(&insn);
-                    if after.rsp == Some(0) && self.code.bound_target(&insn).is_none() {
+                    let is_frameless = after.rsp == Some(0);
+                    if purpose == Purpose::FreshVerdict
+                        && is_frameless
+                        && self.code.bound_target(&insn).is_none()
+                    {
                         self.open_jumps.push(at);
                     }
                     // A jump through one slot is no switch; the whole PLT would count as its cases.
-                    if insn.slot().is_none()
-                        && (after.rsp != Some(0) || self.goes_through_table(&insn))
-                    {
-                        let function =
-                            program.module_at(at).and_then(|module| module.function_at(at));
-                        let is_new = |function: &&Range<Addr>| {
-                            switches.iter().all(|(rest, _)| rest.end != function.end)
+                    let function = program.module_at(at).and_then(|module| module.function_at(at));
+                    if let Some(function) = function.filter(|_| insn.slot().is_none()) {
+                        let (list, heights) = match is_frameless && !self.goes_through_table(&insn)
+                        {
+                            true => (&mut doubtful, Heights::UNKNOWN),
+                            false => (&mut switches, after),
                         };
-                        switches.extend(
-                            function.filter(is_new).map(|function| (function.clone(), after)),
-                        );
+                        if list.iter().all(|(rest, _)| rest.end != function.end) {
+                            list.push((function.clone(), heights));
+                        }
                     }
                     let profiled = seen.get(&at).into_iter().flatten().map(|&(target, _)| target);
                     for target in profiled.chain(self.code.bound_target(&insn)) {
@@ -175,6 +187,9 @@ impl<'a> Survey<'a> {
             }
         }
         self.surveyed.unite(&visited);
+        if !doubtful.is_empty() {
+            self.walk(None, doubtful, Purpose::References, seen);
+        }
         uses
     }
 
@@ -190,12 +205,8 @@ impl<'a> Survey<'a> {
     }
 
     /// The next instruction that no known path reaches in a function with an indirect jump, which
-    /// may therefore be one of its cases. `switches` holds what is left to sweep of each function.
-    fn unseen_case(
-        &self,
-        switches: &mut [(Range<Addr>, Heights)],
-        visited: &AddrSet,
-    ) -> Option<(Addr, Heights)> {
+    /// may therefore be one of its cases.
+    fn unseen_case(&self, switches: &mut [Switch], visited: &AddrSet) -> Option<(Addr, Heights)> {
         switches.iter_mut().find_map(|(rest, heights)| {
             while !rest.is_empty() {
                 let (from, mut case) = (rest.start, None);

@@ -7,6 +7,7 @@ use crate::Saved;
 use crate::capture::{holds, key_of};
 use crate::format::{Key, Part};
 use anyhow::{Context, Result, bail};
+use dynopt_optimizer::code::Code;
 use dynopt_optimizer::{Addr, BlockCount, EdgeCount, Module, Profile, Program};
 
 #[derive(Clone, Debug)]
@@ -25,7 +26,7 @@ pub struct Dropped {
 impl Saved {
     /// Fails if the executable is not the one that was profiled.
     pub fn bind(&self, program: &Program) -> Result<Bound> {
-        let parts = self.parts();
+        let (parts, code) = (self.parts(), Code::new(*program));
         let hashed = parts.iter().any(|part| matches!(part.key, Key::Code { .. }));
         let key = |module: &Module| {
             (hashed || module.is_main || !module.build_id.is_empty())
@@ -45,7 +46,7 @@ impl Saved {
             );
         } else if *key != profiled.key {
             bail!("{name} is of another program: {}, not {}", profiled.path, main.path);
-        } else if let Some(why) = difference(profiled, main, program) {
+        } else if let Some(why) = difference(profiled, main, &code) {
             bail!("{name} is stale: in {}, {why}", main.name());
         }
 
@@ -54,7 +55,7 @@ impl Saved {
         for part in &parts[1..] {
             let module = loaded.iter().find(|(_, key)| *key == part.key).map(|(module, _)| *module);
             let why = match module {
-                Some(module) => difference(part, module, program),
+                Some(module) => difference(part, module, &code),
                 None if program.modules.iter().all(|it| it.name() != part.name()) => {
                     Some("it is not loaded".into())
                 }
@@ -78,11 +79,11 @@ impl Saved {
     }
 }
 
-fn difference(part: &Part, module: &Module, program: &Program) -> Option<String> {
+fn difference(part: &Part, module: &Module, code: &Code) -> Option<String> {
     let same = |&(start, size): &(u64, u32)| {
         let (at, mut bytes) = (Addr(start) + module.bias, vec![0; size as usize]);
         holds(module, at, size)
-            && program.memory.read(at, &mut bytes)
+            && code.read(at, &mut bytes)
             && part.text.bytes(start, size) == Some(bytes)
     };
     let (start, _) = part.blocks.keys().find(|block| !same(block))?;

@@ -30,11 +30,7 @@ def optimize(bench: Bench, deployment: Deployment) -> tuple[Row, int]:
     """Returns what optimizing cost from the load's arrival, and how many requests that took."""
     variant = deployment.variant
     rate = 0 if bench.method.train_saturated or variant.train_on else bench.rate
-    if variant.awaits_load and deployment.status()["state"] != "profiling":
-        raise deployment.server.process.failure(
-            f"as variant {deployment.name} stopped profiling before its load arrived: "
-            f"{deployment.status()['reason'] or 'it was optimized for its start-up'}"
-        )
+    deployment.check_awaits_load()
     # Connecting is load too, and a launch may start to profile during it.
     start, cpu = time.monotonic(), deployment.cpu_time()
     with bench.load([deployment], rate, variant.train_on) as load:

@@ -274,3 +274,19 @@ fn the_rarest_code_is_left_out_of_a_large_program_only() {
     };
     assert_eq!([is_copied(1000), is_copied(110_000)], [true, false]);
 }
+
+#[test]
+fn a_redirect_avoids_what_an_unseen_case_of_any_indirect_jump_reads() {
+    for way_in in ["call leaf", "call stub"] {
+        let source = format!(
+            "function main; {way_in}; ret; function stub; jmp leaf
+            function leaf; read: mov r14d, 1; .rept 70; add rbx, 1000; .endr
+            lea rax, [rip + table]; mov ecx, r15d; and ecx, 1; mov rax, [rax + 8 * rcx]; jmp rax
+            seen: ret; unseen: mov edx, [rip + read]; ret
+            constants; table: .quad seen, unseen"
+        );
+        let case = Case::new(&source, Bases::FAR);
+        let Optimized { images, .. } = optimized(&case, &Settings::default());
+        assert!(images[0].redirects.iter().all(|it| it.at != case.linked.symbol("read")));
+    }
+}
