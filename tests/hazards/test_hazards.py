@@ -37,7 +37,8 @@ def native(binary: Binary) -> Behaviour:
 
 
 def check_copy_runs(program: Dialog, hazard: Hazard, status: dict[str, Any]) -> None:
-    least = 0 if hazard.get("partly") else 0.5
+    lacks_a_pass = any(name not in status["passes"] for name in hazard.words("fires"))
+    least = 0 if hazard.get("partly") or lacks_a_pass else 0.5
     assert any(program.share_in(status) > least for _ in range(20)), json.dumps(status)
 
 

@@ -11,11 +11,13 @@ from .launcher import Launcher
 
 @pytest.fixture(scope="session")
 def programs(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """A folder with each of the test programs, and a static `spin-static`."""
+    """A folder with each of the test programs, a static `spin-static` and a `big_heap-fixed`."""
     folder = tmp_path_factory.mktemp("programs")
     sources = Path(__file__).parent / "programs"
     builds = [(source, source.stem, []) for source in sources.glob("*.c")]
-    for source, name, flags in [*builds, (sources / "spin.c", "spin-static", ["-static"])]:
+    builds.append((sources / "spin.c", "spin-static", ["-static"]))
+    builds.append((sources / "big_heap.c", "big_heap-fixed", ["-no-pie"]))
+    for source, name, flags in builds:
         command = ["gcc", "-O2", "-pthread", *flags, "-o", folder / name, source]
         subprocess.run(command, check=True, timeout=120)
     return folder

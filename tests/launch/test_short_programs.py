@@ -73,3 +73,8 @@ def test_refused_profile(launcher: Launcher, programs: Path, fault: str) -> None
     status, output, errors = launcher.run(["-profile", saved.name], command)
     assert (status, output, "") == launcher.finish(command)
     assert saved.name in errors and "runs natively" in errors
+
+
+@pytest.mark.parametrize("name", ["big_heap", "big_heap-fixed"])
+def test_dynamorio_lies_out_of_the_heaps_way(launcher: Launcher, programs: Path, name: str) -> None:
+    assert launcher.run([], [programs / name]) == (0, "24\n", "")

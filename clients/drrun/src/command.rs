@@ -34,7 +34,9 @@ const DEFAULTS: &str = "-code_api -synch_with_sleep_time 1 -signal_stack_size 25
     -synch_thread_max_loops 4294967295 -synch_all_threads_max_loops 4294967295 \
     -no_dup_stdin_on_close -no_dup_stdout_on_close -no_dup_stderr_on_close";
 /// DynamoRIO can follow an exec only by early injection, so a client does it instead.
-const LATE: &str = " -no_early_inject -no_follow_children -no_emulate_brk -no_vm_base_near_app";
+/// The kernel places its memory, since the usual address lies in the way of a non-PIE program's heap.
+const LATE: &str =
+    " -no_early_inject -no_follow_children -no_emulate_brk -no_vm_base_near_app -vm_base 0x0";
 
 pub struct Command {
     pub early: bool,
