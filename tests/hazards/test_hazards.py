@@ -37,7 +37,8 @@ def native(binary: Binary) -> Behaviour:
 
 
 def check_copy_runs(program: Dialog, hazard: Hazard, status: dict[str, Any]) -> None:
-    lacks_a_pass = any(name not in status["passes"] for name in hazard.words("fires"))
+    # Without either, the short functions of libraries run in the original code.
+    lacks_a_pass = not {"guard", "import"} <= set(status["passes"])
     least = 0 if hazard.get("partly") or lacks_a_pass else 0.5
     assert any(program.share_in(status) > least for _ in range(20)), json.dumps(status)
 
@@ -94,6 +95,9 @@ def test_saved_profile(binary: Binary, policy: str, disabled: str) -> None:
     ]
     with start(binary, launcher(*options)) as program:
         status = program.settled()
+        if disabled in binary.hazard.words("limit-without"):
+            assert program.finish() != native(binary).ending, "no longer a limit: update the docs"
+            return
         if check(program, binary, status):
             assert status["policy"] == policy
         assert program.finish() == native(binary).ending

@@ -1,5 +1,6 @@
 // A hot indirect call, or a hot indirect tail call, turns out to reach dlsym, which asks who called.
 // linked: a
+// limit-without: guard inline
 #include "hazard.h"
 #include <dlfcn.h>
 
