@@ -64,7 +64,8 @@ def test_gdb_needs_no_extra_command(process):
     commands = ["bt", "info symbol $pc"]
     text, frames = backtrace_in_copy(lambda: gdb("-p", process.pid, commands=commands))
     assert_original_frames(frames)
-    assert re.search(rf"\.dynopt.* in section \.text of /tmp/dynopt-{process.pid}-0\.elf", text)
+    # gdb shows the suffix of a C name as `[dynopt]`.
+    assert re.search(rf"[.\[]dynopt.* in section \.text of /tmp/dynopt-{process.pid}-0\.elf", text)
 
 
 def test_gdb_reads_a_core_file(subject, process, tmp_path):

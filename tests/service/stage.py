@@ -69,7 +69,9 @@ class Server:
         def running() -> list[int]:
             self.process.check()
             top = psutil.Process(self.process.pid)
-            return [it.pid for it in (top, *top.children()) if it.name() == self.name][:1]
+            # A server's own children may end at any moment, and only a wrapper's are of interest.
+            found = [top] if top.name() == self.name else top.children()
+            return [it.pid for it in found if it.name() == self.name][:1]
 
         serving = max(1, int(str(arguments[0]))) if arguments else 1
         wait_until(lambda: running() and self.panel.started >= serving, "its start", TIMEOUT)

@@ -1,4 +1,5 @@
 // A callee changes its return address, but only on a path that the profile never saw.
+// partly: once that path is known, these calls stay in the original code
 #include "hazard.h"
 
 FUNCTION skips
