@@ -56,8 +56,8 @@ experiments:
     servers: [mysql, mariadb]
     workload: point-select
     variants: [native, control, dynamorio, dynopt]
-    # Low enough for DynamoRIO, which needs three times the CPU.
-    method: {load: 0.25, replicates: 7, slice_seconds: 0.03, rounds: 120}
+    # Low enough for DynamoRIO, which needs twice the CPU, even when the machine slows down.
+    method: {load: 0.17, replicates: 7, slice_seconds: 0.03, rounds: 120}
     goals:
       - {variant: dynopt, metric: factor, at_least: 1.05}
       - {variant: dynopt, metric: factor, of: low, at_least: 1}
