@@ -69,8 +69,11 @@ impl Counter<'_> {
     }
 
     fn add_uncounted(&self, profile: &mut Profile, samples: &[Addr]) {
-        let is_counted = |pc| is_copyable(self.code.program, pc) || self.holds(pc);
-        let uncounted: Vec<Addr> = samples.iter().copied().filter(|&pc| !is_counted(pc)).collect();
+        let program = self.code.program;
+        let is_its_own = |pc| program.generates_code || program.module_at(pc).is_some();
+        let is_uncounted =
+            |&pc: &Addr| is_its_own(pc) && !is_copyable(program, pc) && !self.holds(pc);
+        let uncounted: Vec<Addr> = samples.iter().copied().filter(is_uncounted).collect();
         let bytes: f64 =
             profile.blocks.iter().map(|block| block.count as f64 * f64::from(block.size)).sum();
         let counted = (samples.len() - uncounted.len()).max(1);

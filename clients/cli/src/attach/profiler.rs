@@ -33,6 +33,9 @@ const MAX_INTERVAL: Duration = Duration::from_millis(700);
 const FEW_SAMPLES: usize = 2;
 const MANY_SAMPLES: usize = 12;
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
+/// Enough samples to tell the share of generated code, and how long getting them may take.
+const SAMPLES_TO_JUDGE: usize = 64;
+const JUDGING_LIMIT: Duration = Duration::from_millis(300);
 
 /// What [`super::attach`] is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -161,8 +164,7 @@ impl Profiler<'_> {
 
     fn sample_if_due(&mut self) -> Result<Vec<Sample>> {
         let start = Instant::now();
-        // Only samples tell how much generated code runs.
-        if start < self.next_sample && !self.program.generates_code {
+        if start < self.next_sample {
             return Ok(Vec::new());
         }
         let samples = self.subject.sample(false)?;
@@ -240,13 +242,26 @@ impl Profiler<'_> {
         }
     }
 
+    /// Only samples tell how much generated code runs, and a few would tell it by chance.
+    fn sample_more(&mut self) -> Result<()> {
+        let start = Instant::now();
+        while self.samples.len() < SAMPLES_TO_JUDGE && start.elapsed() < JUDGING_LIMIT {
+            self.subject.run_for(Duration::from_micros(500))?;
+            let running = self.subject.sample(false)?.into_iter().filter(|sample| sample.running);
+            self.samples.extend(running.map(|sample| sample.pc));
+        }
+        Ok(())
+    }
+
     fn finish(&mut self) -> Result<Profile> {
         self.counter.switch(false)?;
-        // A thread may still have been on its way out of an optimized copy.
-        let images = self.target.images()?;
-        self.samples.retain(|pc| {
-            !images.iter().any(|image| (image.code.start.0..image.code.end.0).contains(&pc.0))
-        });
+        if self.program.generates_code {
+            self.sample_more()?;
+        }
+        // What else dynopt added, such as a retired copy or a wrapper, is not the program's code.
+        let added = self.target.added_spans()?;
+        self.samples
+            .retain(|&pc| self.counter.holds(pc) || !added.iter().any(|span| span.contains(&pc.0)));
         let profile = self.counter.profile(&self.samples);
         if profile.blocks.iter().all(|block| !is_copyable(self.program, block.start)) {
             ensure!(

@@ -139,7 +139,8 @@ impl<'a> Counter<'a> {
         self.holds(pc) || self.zone_of(pc).is_some_and(|zone| ran(&self.zones[zone]))
     }
 
-    pub(crate) fn holds(&self, at: Addr) -> bool {
+    /// Whether `at` lies in the counting copy.
+    pub fn holds(&self, at: Addr) -> bool {
         self.zones.iter().any(|zone| zone.area.code.contains(&CopyAddr(at.0)))
     }
 
