@@ -13,7 +13,7 @@ COMPILERS = {"gcc": "g++", "clang": "clang++"}
 LIBRARY_KEYS = ("linked", "loaded", "preloaded")
 BUILD_KEYS = {"compilers", "flags", *COMPILERS, *LIBRARY_KEYS}
 RUN_KEYS = {"environment", "status", "partly", "fires", "declined", "may-decline", "blend", "limit"}
-KEYS = BUILD_KEYS | RUN_KEYS | {"limit-without"}
+KEYS = BUILD_KEYS | RUN_KEYS
 FLAGS = ["-O2", "-Wall", "-Werror", "-pthread", f"-I{HARNESS}"]
 
 

@@ -95,9 +95,6 @@ def test_saved_profile(binary: Binary, policy: str, disabled: str) -> None:
     ]
     with start(binary, launcher(*options)) as program:
         status = program.settled()
-        if disabled in binary.hazard.words("limit-without"):
-            assert program.finish() != native(binary).ending, "no longer a limit: update the docs"
-            return
         if check(program, binary, status):
             assert status["policy"] == policy
         assert program.finish() == native(binary).ending

@@ -2,8 +2,9 @@
 //!
 //! Descent may stray into bytes that are not code. That is harmless: their copy never runs.
 
-use crate::lookup::{RED_ZONE, push_target};
+use crate::lookup::push_target;
 use dynopt_optimizer::code::{Code, Flow, Insn};
+use dynopt_optimizer::emit::RED_ZONE;
 use dynopt_optimizer::{Addr, Module};
 use rustc_hash::FxHashMap;
 use std::ops::Range;

@@ -7,13 +7,14 @@
 
 use crate::area::{Area, Store, read_bytes};
 use dynopt_optimizer::code::Insn;
-use dynopt_optimizer::emit::{Assembler, Origin, Place, SPILLED, memory_operand, rip_operand};
+use dynopt_optimizer::emit::{
+    Assembler, Origin, Place, RED_ZONE, SPILLED, memory_operand, rip_operand,
+};
 use dynopt_optimizer::{Addr, CopyAddr};
 use iced_x86::Register::{self, AL, EAX, ECX, EDI, ESI, RAX, RCX, RDX, RSI, RSP};
 use iced_x86::{Code as Op, ConditionCode, IcedError, Instruction, MemoryOperand, OpKind};
 use std::io;
 
-pub const RED_ZONE: u16 = 128;
 const HASH_BITS: u32 = 15;
 const PROBES: usize = 32;
 pub const ENTRIES: usize = (1 << HASH_BITS) + PROBES;
@@ -68,17 +69,13 @@ pub fn write_route(store: &dyn Store, area: &Area, entry: usize, route: Route) -
     store.write(at + FLAGS as u64, &[flags])
 }
 
-pub fn add(asm: &mut Assembler, origin: Origin, instruction: Result<Instruction, IcedError>) {
-    asm.instruction(origin, instruction.expect("the operands suit the opcode"));
-}
-
 pub fn based(base: Register, offset: i64) -> MemoryOperand {
     MemoryOperand::with_base_displ_size(base, offset, u32::from(offset != 0))
 }
 
 /// Moves rsp and keeps the flags.
 pub fn move_stack(asm: &mut Assembler, origin: Origin, bytes: i64) {
-    add(asm, origin, Instruction::with2(Op::Lea_r64_m, RSP, based(RSP, bytes)));
+    asm.add(origin, Instruction::with2(Op::Lea_r64_m, RSP, based(RSP, bytes)));
 }
 
 /// Pushes the target of the indirect branch `insn`, with rsp `below` bytes under the original's.
@@ -105,7 +102,7 @@ impl Routines {
         let below = |stack| Origin { stack, ..Origin::inside(insn.at()) };
         move_stack(asm, below(8), 8 - i64::from(RED_ZONE));
         Self::enter(asm, area, insn, RED_ZONE, self.call);
-        add(asm, below(0).calling(insn.next()), Instruction::with1(Op::Call_rm64, based(RSP, -8)));
+        asm.add(below(0).calling(insn.next()), Instruction::with1(Op::Call_rm64, based(RSP, -8)));
     }
 
     pub fn emit_jump(self, asm: &mut Assembler, area: &Area, insn: &Insn) {
@@ -126,17 +123,17 @@ impl Routines {
         let operand = memory_operand(insn, 0).expect("descent checked it");
         let (origin, set, done) = (Origin::exact(insn.at()), asm.label(), asm.label());
         asm.branch(origin, ConditionCode::o, Place::Label(set));
-        add(asm, origin, Instruction::with2(Op::Cmovo_r64_rm64, RAX, operand));
+        asm.add(origin, Instruction::with2(Op::Cmovo_r64_rm64, RAX, operand));
         asm.branch(origin, ConditionCode::no, Place::Label(done));
         asm.bind(set);
-        add(asm, origin, Instruction::with2(Op::Cmovno_r64_rm64, RAX, operand));
+        asm.add(origin, Instruction::with2(Op::Cmovno_r64_rm64, RAX, operand));
         asm.bind(done);
     }
 
     fn enter(asm: &mut Assembler, area: &Area, insn: &Insn, stack: u16, routine: CopyAddr) {
         let below = |stack| Origin { stack, ..Origin::inside(insn.at()) };
         let site = insn.next().0.wrapping_sub(area.data.0) as i32;
-        add(asm, below(stack), Instruction::with1(Op::Pushq_imm32, site));
+        asm.add(below(stack), Instruction::with1(Op::Pushq_imm32, site));
         asm.call(below(stack + 8), Place::Original(Addr(routine.0)));
     }
 }
@@ -178,7 +175,7 @@ impl<'a> Routine<'a> {
     }
 
     fn add(&mut self, instruction: Result<Instruction, IcedError>) {
-        add(self.asm, self.origin, instruction);
+        self.asm.add(self.origin, instruction);
     }
 
     fn branch(&mut self, condition: ConditionCode, to: Place) {

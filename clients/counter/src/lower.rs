@@ -9,10 +9,10 @@ use crate::descent::Function;
 use crate::entrances::is_copyable;
 use crate::gates::Gates;
 use crate::index::{Block, Taken, Unit};
-use crate::lookup::{RED_ZONE, Routines, add, based, move_stack, push_target};
+use crate::lookup::{Routines, based, move_stack, push_target};
 use dynopt_optimizer::Addr;
 use dynopt_optimizer::code::{Code, Flow, Insn};
-use dynopt_optimizer::emit::{Assembler, Label, Origin, Place, SPILLED, rip_operand};
+use dynopt_optimizer::emit::{Assembler, Label, Origin, Place, RED_ZONE, SPILLED, rip_operand};
 use dynopt_optimizer::flags::{self, Liveness};
 use iced_x86::{Code as Op, Instruction, MemoryOperand, RflagsBits};
 
@@ -173,7 +173,7 @@ impl Lowering<'_, '_> {
 
     fn increment(&mut self, at: Addr, counter: u32) {
         let increment = Instruction::with1(Op::Inc_rm32, self.counter(counter));
-        add(&mut self.asm, Origin::exact(at), increment);
+        self.asm.add(Origin::exact(at), increment);
     }
 
     fn count_before(&mut self, at: Addr, counter: u32) {
@@ -186,11 +186,11 @@ impl Lowering<'_, '_> {
         let spilled = Origin { stack: RED_ZONE + 8, spills: 1, ..over };
         let asm = &mut self.asm;
         move_stack(asm, Origin::exact(at), -i64::from(RED_ZONE));
-        add(asm, over, Instruction::with1(Op::Push_r64, register));
-        add(asm, spilled, Instruction::with2(Op::Mov_r32_rm32, low, counter));
-        add(asm, spilled, Instruction::with2(Op::Lea_r32_m, low, based(register, 1)));
-        add(asm, spilled, Instruction::with2(Op::Mov_rm32_r32, counter, low));
-        add(asm, spilled, Instruction::with1(Op::Pop_r64, register));
+        asm.add(over, Instruction::with1(Op::Push_r64, register));
+        asm.add(spilled, Instruction::with2(Op::Mov_r32_rm32, low, counter));
+        asm.add(spilled, Instruction::with2(Op::Lea_r32_m, low, based(register, 1)));
+        asm.add(spilled, Instruction::with2(Op::Mov_rm32_r32, counter, low));
+        asm.add(spilled, Instruction::with1(Op::Pop_r64, register));
         move_stack(asm, over, RED_ZONE.into());
     }
 
@@ -225,9 +225,7 @@ impl Lowering<'_, '_> {
 
     fn leave(&mut self, from: Addr, to: Addr) {
         match self.slot(from, to) {
-            Some(slot) => {
-                add(&mut self.asm, Origin::exact(to), Instruction::with1(Op::Jmp_rm64, slot))
-            }
+            Some(slot) => self.asm.add(Origin::exact(to), Instruction::with1(Op::Jmp_rm64, slot)),
             None => self.asm.jump(Origin::exact(to), Place::Original(to)),
         }
     }
@@ -237,11 +235,9 @@ impl Lowering<'_, '_> {
         if self.callees.verdict(callee) == Verdict::Indifferent
             && let Some(slot) = self.slot(call.at(), callee)
         {
-            return add(
-                &mut self.asm,
-                origin.calling(call.next()),
-                Instruction::with1(Op::Call_rm64, slot),
-            );
+            return self
+                .asm
+                .add(origin.calling(call.next()), Instruction::with1(Op::Call_rm64, slot));
         }
         // The table decides, as it does for an indirect call.
         self.asm.with_literal(origin, Op::Push_rm64, None, callee.0);

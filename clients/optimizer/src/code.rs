@@ -120,7 +120,10 @@ impl<'a> Code<'a> {
     /// The valid instruction at `at`, if all of it lies in a module's code.
     pub fn decode(&self, at: Addr) -> Option<Insn> {
         let mut first = None;
-        self.decode_while(at, |insn| first.replace(*insn).is_some());
+        self.decode_while(at, |insn| {
+            first = Some(*insn);
+            false
+        });
         first
     }
 

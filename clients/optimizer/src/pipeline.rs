@@ -173,7 +173,9 @@ fn left_alone(cfg: &Cfg) -> Vec<LeftAlone> {
             Skip::NoUnwindEntry => {
                 ("code with no unwind entry", "it may be part of a runtime that generates code")
             }
-            Skip::Pinned => ("restartable sequences", "the kernel knows them by address"),
+            Skip::Pinned => {
+                ("pinned code, such as restartable sequences", "it is known by its address")
+            }
             Skip::OwnAddress => {
                 ("system calls, traps and rare branches", "they must run at their own address")
             }

@@ -4,11 +4,12 @@
 //! or saved context can point into the middle of it. Exits lead to instructions that have no node
 //! and, from guards, to indirect branches. Neither is redirected, so no exit leads back to itself.
 
-use crate::Addr;
 use crate::cfg::{BlockId, Cfg};
-use crate::code::{Flow, Insn, MAX_INSTRUCTION, PAGE_SIZE};
-use crate::image::JUMP_SIZE;
+use crate::code::{Code, Flow, Insn, MAX_INSTRUCTION, PAGE_SIZE};
+use crate::image::{JUMP_SIZE, Redirect};
 use crate::passes::guard;
+use crate::stack::Heights;
+use crate::{Addr, CopyAddr};
 use rustc_hash::FxHashSet;
 use std::collections::BTreeSet;
 
@@ -16,6 +17,7 @@ use std::collections::BTreeSet;
 const MIN_RUN: usize = 16;
 /// More if they end in a jump that no guard suits: an interpreter would come in for every handler.
 const MIN_RUN_TO_DISPATCH: usize = 64;
+const MAX_PROLOGUE: usize = 32;
 
 /// An instruction, by its block and its index in [`Cfg::insns`].
 pub(crate) type Site = (BlockId, usize);
@@ -23,6 +25,35 @@ pub(crate) type Site = (BlockId, usize);
 /// Whether a jump written at `at` over an instruction of `size` bytes fits, and in one page.
 pub fn fits(at: u64, size: usize) -> bool {
     size >= JUMP_SIZE && at % PAGE_SIZE + JUMP_SIZE as u64 <= PAGE_SIZE
+}
+
+/// The bytes that a jump replaces, of an instruction that it [`fits`].
+pub(crate) fn replaced(instruction: &[u8]) -> [u8; JUMP_SIZE] {
+    *instruction.first_chunk().expect("only long instructions are patched")
+}
+
+/// A jump to `to` in place of `insn`, which it [`fits`].
+pub fn over(insn: &Insn, to: CopyAddr) -> Redirect {
+    Redirect { at: insn.at(), to, replaced: replaced(insn.bytes()) }
+}
+
+/// A place for a jump that every call of `entry` passes before it branches or looks at its return
+/// address, and how far rsp lies below that address there.
+pub fn in_prologue(code: &Code, entry: Addr) -> Option<(Insn, i32)> {
+    let (mut insn, mut heights) = (code.decode(entry)?, Heights::ENTRY);
+    for _ in 0..MAX_PROLOGUE {
+        if insn.flow() != Flow::Next {
+            break;
+        }
+        if fits(insn.at().0, insn.bytes().len()) {
+            return Some((insn, heights.rsp?.try_into().ok()?));
+        }
+        if heights.exposes_return_address(&insn) {
+            break;
+        }
+        (insn, heights) = (code.decode(insn.next())?, heights.after(&insn));
+    }
+    None
 }
 
 /// The first usable instruction on every path from each place where the original code may be running:

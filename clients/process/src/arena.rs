@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::inject::Call;
 use crate::ledger::Book;
 use crate::maps::Map;
-use crate::{HUGE_PAGE, MIB, Span, Target, USER_END, covers, overlap};
+use crate::{HUGE_PAGE, MIB, PAGE, Span, Target, USER_END, covers, overlap};
 use dynopt_optimizer::{Addr, CopyAddr, Module, Placement, Zone};
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use serde::{Deserialize, Serialize};
@@ -20,8 +20,9 @@ const WIDEST_ZONE: u64 = 1536 * MIB;
 const LEAST_STACK_ROOM: u64 = 127 * MIB;
 
 /// The parts of an arena, as offsets.
-pub(crate) const CODE: Span = 0..32 * MIB;
-pub(crate) const COUNTING_CODE: Span = CODE.end..64 * MIB;
+pub(crate) const CODE: Span = 0..32 * MIB - 8 * PAGE;
+pub(crate) const CALLER_STUBS: Span = CODE.end..32 * MIB;
+pub(crate) const COUNTING_CODE: Span = CALLER_STUBS.end..64 * MIB;
 pub(crate) const COUNTERS: Span = COUNTING_CODE.end..96 * MIB;
 pub(crate) const COUNTING_TABLES: Span = COUNTERS.end..128 * MIB;
 pub(crate) const TABLES: Span = COUNTING_TABLES.end..192 * MIB;
@@ -165,26 +166,30 @@ impl Target {
     pub(crate) fn arena(&self, near: Range<Addr>) -> Result<Arena> {
         let near = near.start.0..near.end.0;
         self.wrap_lookups()?;
-        let mut book = self.book()?;
         // Two zones may be optimized side by side, so they never share an arena.
         let promised = self.cache().promised.clone();
         let is_taken = |arena: Arena| {
             promised.iter().any(|(at, other)| *at == arena.0 && overlap(other, &near).is_none())
         };
-        let arena = match book.arenas.iter().find(|a| a.reaches(&near) && !is_taken(**a)) {
-            Some(&arena) => arena,
-            None if book.arenas.len() == Arena::MAX_COUNT => return Err(Error::Full("arenas")),
-            None => {
-                let arena = self.map_arena(&near)?;
-                book.arenas.push(arena);
-                self.set_book(&book)?;
-                arena
-            }
-        };
+        let arena = self.arena_near(&near, |arena| !is_taken(arena))?;
         let promised = &mut self.cache().promised;
         promised.retain(|(at, _)| *at != arena.0);
         promised.push((arena.0, near));
         Ok(arena)
+    }
+
+    /// The first that reaches `near` and `suits`, or else a new one.
+    pub(crate) fn arena_near(&self, near: &Span, suits: impl Fn(Arena) -> bool) -> Result<Arena> {
+        let mut book = self.book()?;
+        match book.arenas.iter().find(|&&arena| arena.reaches(near) && suits(arena)) {
+            Some(&arena) => Ok(arena),
+            None if book.arenas.len() == Arena::MAX_COUNT => Err(Error::Full("arenas")),
+            None => {
+                let arena = self.map_arena(near)?;
+                book.arenas.push(arena);
+                self.set_book(&book).map(|()| arena)
+            }
+        }
     }
 
     fn map_arena(&self, near: &Span) -> Result<Arena> {

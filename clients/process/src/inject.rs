@@ -19,7 +19,7 @@ use std::io::{IoSlice, IoSliceMut};
 /// `syscall; pop rax, rdi, rsi, rdx, r10, r8, r9, rcx, r11; ret 128`
 const STUB: [u8; 18] = *b"\x0f\x05\x58\x5f\x5e\x5a\x41\x5a\x41\x58\x41\x59\x59\x41\x5b\xc2\x80\0";
 const SYSCALL_SIZE: u64 = 2;
-const RED_ZONE: u64 = 128;
+const RED_ZONE: u64 = dynopt_optimizer::emit::RED_ZONE as u64;
 const USER_CODE_SEGMENT: u64 = 0x33;
 /// How many threads are asked before giving up.
 const CANDIDATES: usize = 8;

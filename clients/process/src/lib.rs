@@ -7,6 +7,7 @@
 //! Whoever changes a target holds [`Target::lock`]; reading needs no lock.
 
 mod arena;
+mod callers;
 mod check;
 mod counting;
 mod debugger;

@@ -23,7 +23,7 @@ pub struct Modules {
     pub generates_code: bool,
 }
 
-fn addresses(span: Span) -> Range<Addr> {
+pub(crate) fn addresses(span: Span) -> Range<Addr> {
     Addr(span.start)..Addr(span.end)
 }
 
@@ -39,7 +39,7 @@ fn parts(maps: &[Map], whole: &Span, test: impl Fn(&Map) -> bool) -> Vec<Range<A
     parts
 }
 
-fn why_left_alone(object: &Object) -> Option<&'static str> {
+pub(crate) fn why_left_alone(object: &Object) -> Option<&'static str> {
     let elf = &object.elf;
     let is_guest = |definition: &Definition| matches!(definition.kind, Kind::Guest(_));
     Some(if elf.is_vdso {
@@ -88,6 +88,7 @@ impl Target {
         let critical = critical.map(|at| at.start.saturating_sub(LONGEST_INSTRUCTION)..at.end);
         let trampolines = functions.iter().filter(|(_, signal)| *signal).map(|(at, _)| at.clone());
         let mut pinned: Vec<_> = critical.chain(trampolines).map(addresses).collect();
+        pinned.extend(self.caller_sites(object).iter().map(|it| it.insn.at()..it.insn.next()));
         pinned.sort_by_key(|range| range.start);
         let is_code = |map: &Map| map.executable && map.is_constant();
         let code = elf.segments.iter().filter(|segment| segment.executable);

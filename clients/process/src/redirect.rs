@@ -92,9 +92,16 @@ impl Target {
     }
 
     fn switch(&self, retire: bool, images: &[ImageId], mut new: Vec<Redirect>) -> Result<Pause> {
-        let (mut book, log) = (self.book()?, self.log()?);
         let records: Vec<Record> =
             images.iter().map(|&id| self.record(id)).collect::<Result<_>>()?;
+        // An undo must work even if the loader's list has become unreadable.
+        let is_undo = images.is_empty() && new.is_empty();
+        let layout = if is_undo { None } else { Some(self.known_layout()?) };
+        if let Some(layout) = &layout {
+            self.wrap_lookups()?;
+            new.extend(self.caller_redirects(layout)?);
+        }
+        let (mut book, log) = (self.book()?, self.log()?);
         let is_leaving =
             |index, record: &Record| retire && record.active && !images.contains(&ImageId(index));
         let mut retired = Retired::default();
@@ -122,12 +129,9 @@ impl Target {
             return Ok(Pause::default());
         }
 
-        // An undo must work even if the loader's list has become unreadable.
-        let layout = if new.is_empty() { None } else { Some(self.known_layout()?) };
         let additions: Batch = new.iter().filter_map(Edit::redirect).collect();
         if let Some(layout) = &layout {
             self.check_sites(layout, &new)?;
-            self.wrap_lookups()?;
             records.iter().try_for_each(|record| self.prepare(record))?;
             images.iter().for_each(|id| book.images[id.0].active = true);
             self.set_book(&book)?;

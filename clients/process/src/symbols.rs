@@ -24,11 +24,15 @@ pub(crate) enum Kind {
     SelfCheck,
 }
 
+/// The functions whose answer depends on the module that calls them.
+pub(crate) const ASK_THE_LOADER: &str = "dlopen dlmopen dlsym dlvsym";
+
 /// Names are separated by spaces.
 const KNOWN: &[(Kind, &str)] = &[
     (Kind::Lookup, "_dl_find_object dl_iterate_phdr"),
     (Kind::LinkMap, "_r_debug"),
-    (Kind::CallerSensitive, "dlopen dlmopen dlsym dlvsym __libc_dlopen_mode _dl_sym _dl_vsym"),
+    (Kind::CallerSensitive, ASK_THE_LOADER),
+    (Kind::CallerSensitive, "__libc_dlopen_mode _dl_sym _dl_vsym"),
     (Kind::CallerSensitive, "setjmp _setjmp sigsetjmp __sigsetjmp vfork __vfork"),
     (Kind::CallerSensitive, "getcontext swapcontext _ITM_beginTransaction"),
     (Kind::CallerSensitive, "mcount _mcount __fentry__ _dl_mcount_wrapper"),

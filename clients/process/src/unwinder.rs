@@ -25,7 +25,11 @@ const REAL_ITERATE: u64 = PAGE + 8;
 const LINK_MAP: u64 = PAGE + 16;
 const OBJECTS: u64 = PAGE + OBJECT_SIZE;
 /// An object is a byte that says that it is complete, three addresses, and its program headers.
-const OBJECT_SIZE: u64 = 256;
+pub(crate) const OBJECT_SIZE: u64 = 256;
+/// Where an object has those addresses.
+pub(crate) const START: u64 = 8;
+pub(crate) const END: u64 = 16;
+pub(crate) const TABLE: u64 = 24;
 /// The last place stays empty, to end the list.
 const MAX_OBJECTS: u64 = (WRAPPERS.end - WRAPPERS.start - OBJECTS) / OBJECT_SIZE - 1;
 
@@ -40,9 +44,9 @@ std::arch::global_asm!(
     LINK_MAP = const LINK_MAP,
     OBJECTS = const OBJECTS,
     OBJECT_SIZE = const OBJECT_SIZE,
-    START = const 8,
-    END = const 16,
-    TABLE = const 24,
+    START = const START,
+    END = const END,
+    TABLE = const TABLE,
     HEADERS = const 32,
     HEADER_COUNT = const 3,
 );
@@ -149,9 +153,14 @@ impl Target {
         self.add_object(&span(base, UNWIND), &(base + UNWIND..base + SIZE))
     }
 
+    /// Where the list of objects starts.
+    pub(crate) fn objects_at(&self) -> Result<u64> {
+        Ok(self.ensure_ledger()? + WRAPPERS.start + OBJECTS)
+    }
+
     /// Tells unwinders that `table` describes `code`, unless they know. The table lies above it.
     pub(crate) fn add_object(&self, code: &Span, table: &Span) -> Result<()> {
-        let objects = self.ensure_ledger()? + WRAPPERS.start + OBJECTS;
+        let objects = self.objects_at()?;
         for at in (0..MAX_OBJECTS).map(|index| objects + index * OBJECT_SIZE) {
             let [complete, start, end, known_table] = self.words(at)?;
             if complete == 0 {

@@ -9,7 +9,7 @@ use crate::entrances::{Entrances, is_copyable};
 use crate::zone::Zone;
 use dynopt_optimizer::code::{Code, Flow, Insn};
 use dynopt_optimizer::image::Redirect;
-use dynopt_optimizer::{Addr, CopyAddr};
+use dynopt_optimizer::{Addr, CopyAddr, redirect};
 use iced_x86::Mnemonic;
 use pairs::Pair;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -336,8 +336,7 @@ impl<'a> Counter<'a> {
         }
         for insn in entrances {
             let to = self.zone_of(insn.at()).and_then(|zone| self.zones[zone].entrance(insn.at()));
-            let replaced = *insn.bytes().first_chunk().expect("only long instructions are chosen");
-            self.redirects.extend(to.map(|to| Redirect { at: insn.at(), to, replaced }));
+            self.redirects.extend(to.map(|to| redirect::over(&insn, to)));
         }
         Ok(())
     }

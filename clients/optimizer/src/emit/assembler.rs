@@ -4,11 +4,14 @@ use super::unwind::{self, Row, Rule};
 use crate::code::{Insn, MAX_INSTRUCTION};
 use crate::image::Mapping;
 use crate::{Addr, CopyAddr, Image, Placement};
-use iced_x86::{Code, ConditionCode, Encoder, Instruction, MemoryOperand, Register};
+use iced_x86::{Code, ConditionCode, Encoder, IcedError, Instruction, MemoryOperand, Register};
 use rustc_hash::FxHashMap;
 
 /// The most code that one image may hold. Reach is judged from its start, with this much to spare.
 pub const MAX_CODE_SIZE: u64 = 32 << 20;
+
+/// The bytes below rsp that a function may use, and added code must not.
+pub const RED_ZONE: u16 = 128;
 
 /// The registers that added code may borrow, in the order in which it pushes them.
 pub const SPILLED: [Register; 5] =
@@ -164,6 +167,11 @@ impl Assembler {
         self.encode(origin, instruction, reference);
     }
 
+    /// The same, straight from one of [`Instruction`]'s constructors.
+    pub fn add(&mut self, origin: Origin, instruction: Result<Instruction, IcedError>) {
+        self.instruction(origin, instruction.expect("the operands suit the opcode"));
+    }
+
     /// An instruction with the opcode and register given, whose memory operand holds `value`.
     pub fn with_literal(
         &mut self,
@@ -186,9 +194,14 @@ impl Assembler {
         );
     }
 
+    /// Code that refers to nothing outside itself. The map does not tell its instructions apart.
+    pub fn bytes(&mut self, origin: Origin, code: &[u8]) {
+        code.chunks(MAX_INSTRUCTION).for_each(|part| self.push(origin, part, 0, Reference::None));
+    }
+
     /// Up to 15 bytes that trap.
     pub fn pad(&mut self, origin: Origin, size: usize) {
-        self.push(origin, &[0xcc; MAX_INSTRUCTION][..size], 0, Reference::None);
+        self.bytes(origin, &[0xcc; MAX_INSTRUCTION][..size]);
     }
 
     pub fn jump(&mut self, origin: Origin, to: Place) {

@@ -4,7 +4,7 @@ use super::assembler::{Assembler, Label, Origin, Place};
 use crate::Addr;
 use crate::code::Insn;
 use crate::trace::{Edge, End, NodeId, Target, Traces};
-use iced_x86::{Code, ConditionCode, IcedError, Instruction, MemoryOperand, OpKind, Register};
+use iced_x86::{Code, ConditionCode, Instruction, MemoryOperand, OpKind, Register};
 
 /// Whether `insn` has a form that needs no RIP-relative operand: its destination can hold the address.
 pub fn works_from_afar(insn: &Insn) -> bool {
@@ -60,10 +60,6 @@ pub struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
-    fn add(&mut self, origin: Origin, instruction: Result<Instruction, IcedError>) {
-        self.asm.instruction(origin, instruction.expect("the operands suit the opcode"));
-    }
-
     fn place(&self, edge: Edge) -> Place {
         match edge.to {
             Target::Node(node) => Place::Label(self.labels[node]),
@@ -85,7 +81,7 @@ impl Lowering<'_> {
                         insn.decoded.op0_register(),
                         MemoryOperand::with_base(register),
                     );
-                    self.add(Origin::inside(insn.at()), load);
+                    self.asm.add(Origin::inside(insn.at()), load);
                 }
             }
             _ => self.asm.copy(origin, insn),
@@ -97,7 +93,7 @@ impl Lowering<'_> {
             Ok(value) => Instruction::with2(Code::Mov_r32_imm32, register.full_register32(), value),
             Err(_) => Instruction::with2(Code::Mov_r64_imm64, register, value),
         };
-        self.add(origin, instruction);
+        self.asm.add(origin, instruction);
     }
 
     /// The end of `node`, which `following` comes right after.
@@ -131,14 +127,14 @@ impl Lowering<'_> {
             End::Enter(body) => {
                 match i32::try_from(site.next().0) {
                     Ok(returns_to) => {
-                        self.add(origin, Instruction::with1(Code::Pushq_imm32, returns_to))
+                        self.asm.add(origin, Instruction::with1(Code::Pushq_imm32, returns_to))
                     }
                     Err(_) => self.asm.with_literal(origin, Code::Push_rm64, None, site.next().0),
                 }
                 Some(body)
             }
             End::Leave(next) => {
-                self.add(
+                self.asm.add(
                     origin,
                     Instruction::with2(
                         Code::Lea_r64_m,
@@ -152,7 +148,7 @@ impl Lowering<'_> {
                 let [.., add, _] = self.traces.cfg.insns_of(info.block) else {
                     unreachable!("the guard saw the addition")
                 };
-                self.add(
+                self.asm.add(
                     origin,
                     Instruction::with2(
                         Code::Sub_rm64_r64,
@@ -207,7 +203,7 @@ impl Lowering<'_> {
             let register = site.decoded.op0_register();
             return match small {
                 Some(small) => {
-                    self.add(origin, Instruction::with2(Code::Cmp_rm64_imm32, register, small))
+                    self.asm.add(origin, Instruction::with2(Code::Cmp_rm64_imm32, register, small))
                 }
                 None => {
                     self.asm.with_literal(origin, Code::Cmp_r64_rm64, Some(register), expected.0)
@@ -216,12 +212,15 @@ impl Lowering<'_> {
         }
         let operand = |offset| memory_operand(site, offset).expect("the guard checked the operand");
         if let Some(small) = small {
-            return self.add(origin, Instruction::with2(Code::Cmp_rm64_imm32, operand(0), small));
+            return self
+                .asm
+                .add(origin, Instruction::with2(Code::Cmp_rm64_imm32, operand(0), small));
         }
         let (inside, decided) = (Origin::inside(site.at()), self.asm.label());
-        self.add(origin, Instruction::with2(Code::Cmp_rm32_imm32, operand(0), expected.0 as u32));
+        self.asm
+            .add(origin, Instruction::with2(Code::Cmp_rm32_imm32, operand(0), expected.0 as u32));
         self.asm.branch(inside, ConditionCode::ne, Place::Label(decided));
-        self.add(
+        self.asm.add(
             inside,
             Instruction::with2(Code::Cmp_rm32_imm32, operand(4), (expected.0 >> 32) as u32),
         );

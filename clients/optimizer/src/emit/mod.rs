@@ -5,11 +5,12 @@ mod lower;
 mod unwind;
 
 pub use assembler::{
-    Assembled, Assembler, Label, MAX_CODE_SIZE, Origin, Place, SPILLED, reaches, rip_operand,
+    Assembled, Assembler, Label, MAX_CODE_SIZE, Origin, Place, RED_ZONE, SPILLED, reaches,
+    rip_operand,
 };
 pub use lower::{memory_operand, works_from_afar};
 
-use crate::image::{Drain, JUMP_SIZE, Redirect, Symbol};
+use crate::image::{Drain, Redirect, Symbol};
 use crate::redirect::{self, Site};
 use crate::trace::{Edge, End, NodeId, Traces};
 use crate::{Image, Placement};
@@ -46,13 +47,8 @@ pub(crate) fn emit(
     let assembled = asm.finish()?;
     let address = |label| assembled.address(assembled.index(label));
 
-    let mut redirects: Vec<Redirect> = (entrances.into_iter())
-        .map(|(insn, label)| Redirect {
-            at: insn.at(),
-            to: address(label),
-            replaced: first_bytes(insn.bytes()),
-        })
-        .collect();
+    let mut redirects: Vec<Redirect> =
+        (entrances.into_iter()).map(|(insn, label)| redirect::over(insn, address(label))).collect();
     redirects.sort_unstable_by_key(|redirect| redirect.at);
 
     // A thread that returns into a retired copy leaves it at the next call or turn of a loop.
@@ -92,10 +88,6 @@ pub(crate) fn emit(
     Some(Image { redirects, drains, symbols, ..assembled.image })
 }
 
-fn first_bytes(bytes: &[u8]) -> [u8; JUMP_SIZE] {
-    *bytes.first_chunk().expect("only long instructions are patched")
-}
-
 /// A drain on the instruction with that index, if it can take one.
 fn drain(assembled: &Assembled, index: usize) -> Option<Drain> {
     let image = &assembled.image;
@@ -105,5 +97,5 @@ fn drain(assembled: &Assembled, index: usize) -> Option<Drain> {
     (mapping.exact
         && redirect::fits(mapping.at.0, size)
         && reaches(image.placement, mapping.origin))
-    .then(|| Drain { at: mapping.at, to: mapping.origin, replaced: first_bytes(bytes) })
+    .then(|| Drain { at: mapping.at, to: mapping.origin, replaced: redirect::replaced(bytes) })
 }

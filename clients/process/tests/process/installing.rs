@@ -17,7 +17,7 @@ fn another_controller_undoes_byte_for_byte_and_reuses_the_image() {
     let mut added = Vec::new();
     for cycle in 0..5 {
         let target = subject.target();
-        assert_eq!(target.undo().unwrap().written as i64, SITES);
+        assert_eq!(target.undo().unwrap().written, SITES as usize + CALLER_REDIRECTS);
         assert!(subject.code() == original);
         assert_eq!((subject.ask("marked"), target.state().unwrap()), (0, State::Native));
         assert!(!target.images().unwrap()[0].active);
@@ -131,7 +131,7 @@ fn a_library_that_was_replaced_is_left_alone() {
     assert_eq!(subject.ask("call"), MARK + 1);
     subject.ask("close");
     assert_eq!(subject.address(&second), function, "the loader reuses the address");
-    assert_eq!(target.undo().unwrap().written, 0);
+    assert_eq!(target.undo().unwrap().written, CALLER_REDIRECTS);
     assert_eq!(target.activate(&[id]).unwrap().skipped, 1);
     assert_eq!(subject.ask("call"), 2);
 }
@@ -176,7 +176,10 @@ fn undo_removes_a_counting_copy() {
     target.write_added(data, &[1; 16]).unwrap();
     for (copy, value, marked) in [(code, 0, 0), (code + 64, MARK, 1)] {
         target.write_added(copy, &marking(copy, sites, value)).unwrap();
-        assert_eq!(target.redirect(&[redirect(&target, sites, copy)]).unwrap().written, 1);
+        assert_eq!(
+            target.redirect(&[redirect(&target, sites, copy)]).unwrap().written,
+            1 + CALLER_REDIRECTS
+        );
         assert_eq!(subject.ask("marked"), marked);
     }
     subject.target().undo().unwrap();
