@@ -73,7 +73,7 @@ def test_both_profilers_agree_on_a_server(tmp_path: Path) -> None:
     launched, attached = tmp_path / "launch.prof", tmp_path / "attach.prof"
     workload = workloads.create(WorkloadSpec(script="oltp_read_only", rows=10_000, connections=4))
     prefix = launcher("-warmup", 1, "-save-profile", launched)
-    with serve("mariadb", workload, prefix) as target, workload.load([target], rate=100) as load:
+    with serve("mariadb", workload, prefix) as target, workload.load([target], rate=40) as load:
         pid = str(target.server.pid)
 
         def dynopt(*words: str | Path) -> str:

@@ -91,7 +91,7 @@ def test_bisect_names_the_function(subject, mode, options):
 
 def test_bisect_checks_a_server(subject):
     status = f"'{dynopt.command()[0]}' status $DYNOPT_PID --json"
-    settled = f"""until {status} | grep -Eq 'dynimized|"reason": ?"'; do sleep 0.05; done"""
+    settled = f"""until {status} | grep -Eq 'dynimized|none of its hot code'; do sleep 0.05; done"""
     check = f"{settled}; ! grep -qs tepid /tmp/perf-$DYNOPT_PID.map"
     assert bisect(subject, "serve", "--check", check, "--timeout", 60).startswith("tepid (")
 

@@ -55,8 +55,10 @@ def test_the_installed_commands_optimize(prefix: Path, tmp_path: Path) -> None:
 
     launch = [prefix / "bin/drrun", "-c", "libdynopt.so", "-warmup", "0.2", "--", program, panel]
     with Process("launched", launch, tmp_path / "log", env=BARE) as server:
+        maps = Path(f"/proc/{server.pid}/maps")
+        wait_until(lambda: str(panel) in maps.read_text(), "the last exec", 120)
         wait_until(lambda: is_dynimized(server.pid), "a launch", 120)
-        assert str(ROOT / "build") not in Path(f"/proc/{server.pid}/maps").read_text()
+        assert str(ROOT / "build") not in maps.read_text()
     with Process("server", [program, panel], tmp_path / "log") as server:
         run(prefix / "bin/dyni", "-start", env=env)
         try:

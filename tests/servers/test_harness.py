@@ -16,7 +16,7 @@ from dynopt_eval.deployment import Bench
 from dynopt_eval.errors import Failure
 from dynopt_eval.experiments import stalls
 from dynopt_eval.paths import ROOT, tool
-from dynopt_eval.processes import wait_until
+from dynopt_eval.processes import has_ended, wait_until
 from dynopt_eval.specs import WorkloadSpec
 
 
@@ -108,13 +108,6 @@ def test_perf_is_read_and_a_missing_counter_is_left_out():
 def is_scratch(path: Path) -> bool:
     """Whether this is one of the temporary directories that the harness makes."""
     return path.is_dir() and re.fullmatch(r"(dynopt|scratch)-\w{8}", path.name) is not None
-
-
-def has_ended(process: psutil.Process) -> bool:
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -66,16 +66,15 @@ class Server:
         command = [*prefix, program, file, *arguments]
         self.process = Process(self.name, command, file.with_suffix(".log"))
 
-        def running() -> list[int]:
+        def serves() -> bool:
             self.process.check()
-            top = psutil.Process(self.process.pid)
-            # A server's own children may end at any moment, and only a wrapper's are of interest.
-            found = [top] if top.name() == self.name else top.children()
-            return [it.pid for it in found if it.name() == self.name][:1]
+            return self.panel.started >= (max(1, int(str(arguments[0]))) if arguments else 1)
 
-        serving = max(1, int(str(arguments[0]))) if arguments else 1
-        wait_until(lambda: running() and self.panel.started >= serving, "its start", TIMEOUT)
-        (self.pid,) = running()
+        wait_until(serves, "its start", TIMEOUT)
+        top = psutil.Process(self.process.pid)
+        # A server's own children may end at any moment, and only a wrapper's are of interest.
+        (server,) = [top] if top.name() == self.name else top.children()
+        self.pid = server.pid
 
     def check(self) -> None:
         """It still answers, and has never answered wrongly."""

@@ -11,7 +11,7 @@ import pytest
 
 from dynopt_eval.experiments.kills import code_digest
 from dynopt_eval.paths import tool
-from dynopt_eval.processes import Command, Process, wait_until
+from dynopt_eval.processes import Command, Process, has_ended, wait_until
 from dynopt_eval.quick import ledger, serve
 
 from .stage import TIMEOUT, Stage, dynopt, status
@@ -37,7 +37,7 @@ def test_start_status_and_stop(stage: Stage) -> None:
     daemon = psutil.Process(service.pid)
     assert service("-status") == "Dynimize is running\n"
     assert service("-stop") == "Dynimize stopped\n"
-    assert not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE
+    assert has_ended(daemon)
 
 
 def test_a_bad_config_starts_nothing(stage: Stage) -> None:

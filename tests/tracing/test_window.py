@@ -50,13 +50,13 @@ def test_a_limit_ends_with_the_block_that_reaches_it(tracer: Tracer) -> None:
 
 def test_a_timed_window(tracer: Tracer) -> None:
     started = time.monotonic()
-    with tracer.server("-delay", "0.2", "-duration", "0.3") as server:
+    with tracer.server("-delay", "0.2", "-duration", "1.5") as server:
         ask(server, 1)
         while not tracer.file.exists():
             assert time.monotonic() < started + TIMEOUT
             ask(server, 1000)
             time.sleep(0.01)
-        assert time.monotonic() > started + 0.5
+        assert time.monotonic() > started + 1.7
         assert tracer.show()["end"] == "window closed"
 
 

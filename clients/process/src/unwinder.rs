@@ -12,7 +12,7 @@ use crate::ledger::WRAPPERS;
 use crate::loader::{Layout, Object};
 use crate::symbols::Kind;
 use crate::{PAGE, Span, Target, overlap, span, word_bytes};
-use object::elf::{PF_R, PF_X, PT_GNU_EH_FRAME, PT_LOAD};
+use object::elf::{DT_NEEDED, PF_R, PF_X, PT_GNU_EH_FRAME, PT_LOAD};
 
 /// Offsets in the page of code.
 const FIND_OBJECT: u64 = 0;
@@ -79,6 +79,9 @@ pub(crate) fn definer(layout: &Layout) -> Result<&Object> {
             one.name(),
             other.name()
         ))),
+        _ if layout.objects.iter().any(|object| object.elf.tag(DT_NEEDED).is_some()) => {
+            Err(Error::declined("it has not loaded a C library yet, or none that dynopt knows"))
+        }
         _ => Err(Error::declined("it is statically linked, so its unwinder cannot be extended")),
     }
 }

@@ -90,9 +90,13 @@ static void watch(char *arguments) {
     CHECK(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0);
     int inside = 0;
     for (int sample = 0; sample < SAMPLES; sample++) {
-        struct itimerspec delay = {.it_value.tv_nsec = 60000 + 211 * sample};
-        sampled_pc = 0;
-        CHECK(timer_settime(timer, 0, &delay, NULL) == 0);
+        // A timer that fires before the call returns samples only that call.
+        long nanoseconds = 30000 + 105 * sample;
+        do {
+            struct itimerspec delay = {.it_value.tv_nsec = nanoseconds *= 2};
+            sampled_pc = 0;
+            CHECK(timer_settime(timer, 0, &delay, NULL) == 0);
+        } while (sampled_pc && nanoseconds < 10000000);
         while (!sampled_pc) run_round(&usual);
         for (size_t at = 0; at + 1 < count; at += 2)
             inside += bounds[at] <= sampled_pc && sampled_pc < bounds[at + 1];

@@ -1,5 +1,4 @@
 // A callee changes its return address, but only on a path that the profile never saw.
-// partly: once that path is known, these calls stay in the original code
 #include "hazard.h"
 
 FUNCTION skips

@@ -81,9 +81,13 @@ def check_answers(bench: Bench, deployments: Sequence[Deployment]) -> None:
 
 
 def check_rate(name: str, events: int, seconds: float, rate: int, tolerance: float) -> None:
-    """Arrivals are at worst Poisson, so four standard deviations are left to chance."""
+    """Arrivals are at worst Poisson, so four standard deviations are left to chance.
+
+    A tolerance of 1 accepts any rate, such as that of a backlog which drains.
+    """
     expected = rate * seconds
-    if rate and abs(events - expected) > tolerance * expected + 4 * math.sqrt(expected):
+    allowed = tolerance * expected + 4 * math.sqrt(expected)
+    if rate and tolerance < 1 and abs(events - expected) > allowed:
         raise Failure(
             f"variant {name} missed the rate: it answered {events / seconds:.0f} requests a second "
             f"instead of {rate}. Lower method.load or method.rate, or stop other programs."

@@ -33,9 +33,11 @@ const MAX_INTERVAL: Duration = Duration::from_millis(700);
 const FEW_SAMPLES: usize = 2;
 const MANY_SAMPLES: usize = 12;
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
-/// Enough samples to tell the share of generated code, and how long getting them may take.
+/// Enough samples to tell the share of generated code.
 const SAMPLES_TO_JUDGE: usize = 64;
-const JUDGING_LIMIT: Duration = Duration::from_millis(300);
+/// The time between the samples of a series, and for all of them.
+const SAMPLE_GAP: Duration = Duration::from_micros(500);
+const SAMPLING_LIMIT: Duration = Duration::from_millis(300);
 
 /// What [`super::attach`] is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,7 +137,7 @@ impl Profiler<'_> {
                 self.counter.seed_pc(sample.pc);
                 self.counter.seed_stack(&sample.stack, usize::MAX);
             }
-            self.subject.run_for(Duration::from_micros(500))?;
+            self.subject.run_for(SAMPLE_GAP)?;
         }
         self.counter.grow()?;
         self.redirect()
@@ -212,13 +214,37 @@ impl Profiler<'_> {
                 Round { blocks: window.blocks + round.blocks, leaks: window.leaks + round.leaks };
             rounds += 1;
             if window.blocks >= BLOCKS_TO_JUDGE && rounds >= 4 {
-                if window.leaks * BLOCKS_PER_LEAK < window.blocks {
+                if window.leaks * BLOCKS_PER_LEAK < window.blocks && !self.finds_more()? {
                     break;
                 }
                 (window, rounds) = (Round::default(), 0);
             }
         }
         Ok(())
+    }
+
+    /// Whether samples lead to code that runs behind a call from which threads do not come back.
+    fn finds_more(&mut self) -> Result<bool> {
+        if !self.counter.loses_threads() {
+            return Ok(false);
+        }
+        self.running_samples(MANY_SAMPLES)?.iter().for_each(|sample| self.catch_up(sample));
+        Ok(self.counter.awaits_entrance())
+    }
+
+    /// About `wanted` of them, or fewer if its threads mostly wait or are slow to stop.
+    fn running_samples(&self, wanted: usize) -> Result<Vec<Sample>> {
+        let (start, mut samples) = (Instant::now(), Vec::new());
+        for attempt in 0..2 * wanted {
+            // A single stall must not end the series.
+            let limit = if attempt < MANY_SAMPLES { self.limit() } else { SAMPLING_LIMIT };
+            if samples.len() >= wanted || start.elapsed() > limit {
+                break;
+            }
+            self.subject.run_for(SAMPLE_GAP)?;
+            samples.extend(self.subject.sample(false)?.into_iter().filter(|sample| sample.running));
+        }
+        Ok(samples)
     }
 
     fn measure(&mut self) -> Result<()> {
@@ -242,21 +268,12 @@ impl Profiler<'_> {
         }
     }
 
-    /// Only samples tell how much generated code runs, and a few would tell it by chance.
-    fn sample_more(&mut self) -> Result<()> {
-        let start = Instant::now();
-        while self.samples.len() < SAMPLES_TO_JUDGE && start.elapsed() < JUDGING_LIMIT {
-            self.subject.run_for(Duration::from_micros(500))?;
-            let running = self.subject.sample(false)?.into_iter().filter(|sample| sample.running);
-            self.samples.extend(running.map(|sample| sample.pc));
-        }
-        Ok(())
-    }
-
     fn finish(&mut self) -> Result<Profile> {
         self.counter.switch(false)?;
         if self.program.generates_code {
-            self.sample_more()?;
+            // Only samples tell how much of that runs, and a few would tell it by chance.
+            let more = self.running_samples(SAMPLES_TO_JUDGE)?;
+            self.samples.extend(more.iter().map(|sample| sample.pc));
         }
         // What else dynopt added, such as a retired copy or a wrapper, is not the program's code.
         let added = self.target.added_spans()?;

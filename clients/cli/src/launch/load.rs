@@ -77,7 +77,13 @@ impl Detector {
     }
 
     /// `awaits_clients` says whether the program is a server that has accepted no connection.
-    pub fn observe(&mut self, now: Activity, awaits_clients: impl FnOnce() -> bool) -> Step {
+    /// `has_counts` says whether it has run at all since the profile began.
+    pub fn observe(
+        &mut self,
+        now: Activity,
+        awaits_clients: impl FnOnce() -> bool,
+        has_counts: impl FnOnce() -> bool,
+    ) -> Step {
         let slice = now.since(self.slice_start);
         if slice.time >= SLICE {
             self.slice_start = now;
@@ -93,7 +99,8 @@ impl Detector {
         let seen = now.since(start);
         let is_enough = seen.requests >= ENOUGH_REQUESTS || seen.cpu >= ENOUGH_CPU;
         match self.duration {
-            Some(duration) if seen.time >= duration => Step::Finish,
+            Some(duration) if seen.time >= duration && has_counts() => Step::Finish,
+            Some(duration) if seen.time.saturating_sub(duration) >= LONGEST_PROFILE => Step::Finish,
             Some(_) => Step::Continue,
             None if seen.time >= SHORTEST_PROFILE && is_enough => Step::Finish,
             None if self.idle >= LONGEST_LULL && !is_enough && !self.warmup.is_zero() => {
@@ -141,7 +148,7 @@ mod tests {
                 now.blocks += blocks / 10;
                 now.execs += execs / 10;
                 now.naps += u64::from(share < 1.0);
-                match detector.observe(now, || is_server && now.requests == 0) {
+                match detector.observe(now, || is_server && now.requests == 0, || true) {
                     Step::Continue => {}
                     step => steps.push((step, now.time.as_millis() / 100)),
                 }
@@ -186,6 +193,16 @@ mod tests {
         let life = [Stretch(2, 1.0, [0, 40_000, 0]), Stretch(30, 1.0, [0; 3])];
         assert_eq!(steps(false, &life), [(Step::Begin, 30), (Step::Finish, 45)]);
         assert_eq!(steps(true, &life), [(Step::Begin, 118), (Step::Finish, 133)]);
+    }
+
+    #[test]
+    fn a_fixed_duration_waits_for_a_program_that_got_no_cpu() {
+        let mut detector = Detector::new(Some(Duration::ZERO), Some(Duration::from_secs(1)));
+        let steps = [(0, false), (2, false), (3, true), (9, false)].map(|(seconds, has_counts)| {
+            let now = Activity { time: Duration::from_secs(seconds), ..Activity::default() };
+            detector.observe(now, || false, || has_counts)
+        });
+        assert_eq!(steps, [Step::Begin, Step::Continue, Step::Finish, Step::Finish]);
     }
 
     #[test]

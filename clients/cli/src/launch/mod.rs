@@ -188,7 +188,8 @@ impl Launch {
                 header.accepts.load(SeqCst) == 0
                     && (listens || *may_listen.get_or_insert_with(|| self.family.may_listen()))
             };
-            match detector.observe(activity, awaits_clients) {
+            let has_counts = || Counts::read(counters).since(&before).blocks() > 0;
+            match detector.observe(activity, awaits_clients, has_counts) {
                 Step::Continue => {}
                 Step::Begin => {
                     if self.options.warmup != Some(Duration::ZERO) {

@@ -77,8 +77,11 @@ impl Recorder {
         if !failure.is_empty() {
             warn(&failure);
         }
-        stopper.into_iter().for_each(|caller| caller.answer(&failure));
-        while let Some((order, caller)) = listener.next(0) {
+        // Whoever has an answer must find nobody listening.
+        let mut callers: Vec<_> = std::iter::from_fn(|| listener.next(0)).collect();
+        callers.extend(stopper.map(|caller| (Order::Stop, caller)));
+        drop(listener);
+        for (order, caller) in callers {
             caller.answer(if order == Order::Stop { &failure } else { "the window has closed" });
         }
     }

@@ -69,6 +69,8 @@ pub struct Counter<'a> {
     redirects: Vec<Redirect>,
     /// Whether one of them is the only way into code that is known to run.
     is_blind: bool,
+    /// Whether a call has run that returns to the original code, with no way back behind it.
+    loses_threads: bool,
 }
 
 fn words(stack: &[u8]) -> impl Iterator<Item = Addr> {
@@ -101,6 +103,7 @@ impl<'a> Counter<'a> {
             wanted: Vec::new(),
             redirects: Vec::new(),
             is_blind: false,
+            loses_threads: false,
         })
     }
 
@@ -176,6 +179,16 @@ impl<'a> Counter<'a> {
         // Nothing tells how much is missed until those redirects are in.
         round.leaks += if self.is_blind { round.blocks } else { 0 };
         Ok(round)
+    }
+
+    /// Whether threads leave the copy in a way that no [`Round`] shows. Only samples find them.
+    pub fn loses_threads(&self) -> bool {
+        self.loses_threads
+    }
+
+    /// Whether a way in has been chosen that is not in place yet.
+    pub fn awaits_entrance(&self) -> bool {
+        !self.entrances.pending.is_empty() || !self.redirects.is_empty()
     }
 
     pub fn pending_redirects(&self) -> usize {

@@ -27,6 +27,7 @@ fn open_names_the_cause() {
     }
     subject.child.kill().unwrap();
     eventually("it is gone", || matches!(Target::open(subject.pid()), Err(Error::Exited)));
+    eventually("its last thread is gone", || !target.is_alive());
     assert!(matches!(target.modules(), Err(Error::Exited)));
 }
 
