@@ -100,7 +100,7 @@ experiments:
     servers: [mysql, mariadb]
     workload: read-only
     variants: [native, dynopt, attach]
-    method: {rate: saturated, replicates: 1, seconds: 10, lead_seconds: 3, warmup_seconds: 1}
+    method: {rate: saturated, replicates: 3, seconds: 10, lead_seconds: 3, warmup_seconds: 1}
     goals: &attach-goals
       - {variant: attach, metric: optimize_seconds, of: max, at_most: 7}
       - {variant: attach, metric: worst_second_percent, of: min, at_least: 75}

@@ -7,9 +7,7 @@
 
 use crate::area::{Area, Store, read_bytes};
 use dynopt_optimizer::code::Insn;
-use dynopt_optimizer::emit::{
-    Assembler, Origin, Place, RED_ZONE, SPILLED, memory_operand, rip_operand,
-};
+use dynopt_optimizer::emit::{Assembler, Origin, Place, RED_ZONE, memory_operand, rip_operand};
 use dynopt_optimizer::{Addr, CopyAddr};
 use iced_x86::Register::{self, AL, EAX, ECX, EDI, ESI, RAX, RCX, RDX, RSI, RSP};
 use iced_x86::{Code as Op, ConditionCode, IcedError, Instruction, MemoryOperand, OpKind};
@@ -73,11 +71,6 @@ pub fn based(base: Register, offset: i64) -> MemoryOperand {
     MemoryOperand::with_base_displ_size(base, offset, u32::from(offset != 0))
 }
 
-/// Moves rsp and keeps the flags.
-pub fn move_stack(asm: &mut Assembler, origin: Origin, bytes: i64) {
-    asm.add(origin, Instruction::with2(Op::Lea_r64_m, RSP, based(RSP, bytes)));
-}
-
 /// Pushes the target of the indirect branch `insn`, with rsp `below` bytes under the original's.
 pub fn push_target(insn: &Insn, below: u16) -> Option<Instruction> {
     let decoded = &insn.decoded;
@@ -100,7 +93,7 @@ impl Routines {
     /// The call `insn`, whose target has just been pushed where its return address will go.
     pub fn emit_call(self, asm: &mut Assembler, area: &Area, insn: &Insn) {
         let below = |stack| Origin { stack, ..Origin::inside(insn.at()) };
-        move_stack(asm, below(8), 8 - i64::from(RED_ZONE));
+        asm.move_stack(below(8), 8 - i64::from(RED_ZONE));
         Self::enter(asm, area, insn, RED_ZONE, self.call);
         asm.add(below(0).calling(insn.next()), Instruction::with1(Op::Call_rm64, based(RSP, -8)));
     }
@@ -110,7 +103,7 @@ impl Routines {
         if insn.decoded.op0_kind() == OpKind::Memory && insn.slot().is_none() {
             Self::probe(asm, insn);
         }
-        move_stack(asm, below(0), -i64::from(RED_ZONE));
+        asm.move_stack(below(0), -i64::from(RED_ZONE));
         asm.instruction(below(RED_ZONE), push_target(insn, RED_ZONE).expect("descent checked it"));
         Self::enter(asm, area, insn, RED_ZONE + 8, self.jump);
         // The routine never returns here, but an unwinder does.
@@ -192,11 +185,7 @@ impl<'a> Routine<'a> {
 
     /// Pushes the registers and keeps the flags in edi, which is much quicker than `popf`.
     fn save(&mut self) {
-        for register in SPILLED {
-            self.add(Instruction::with1(Op::Push_r64, register));
-            self.origin.stack += 8;
-            self.origin.spills += 1;
-        }
+        self.origin = self.asm.spill(self.origin);
         self.add(Ok(Instruction::with(Op::Lahf)));
         self.add(Instruction::with1(Op::Seto_rm8, AL));
         self.add(Instruction::with2(Op::Mov_r32_rm32, EDI, EAX));
@@ -207,11 +196,7 @@ impl<'a> Routine<'a> {
         // This overflows just if `seto` gave one.
         self.add(Instruction::with2(Op::Add_AL_imm8, AL, 0x7f));
         self.add(Ok(Instruction::with(Op::Sahf)));
-        for register in SPILLED.into_iter().rev() {
-            self.add(Instruction::with1(Op::Pop_r64, register));
-            self.origin.stack -= 8;
-            self.origin.spills -= 1;
-        }
+        self.origin = self.asm.unspill(self.origin);
         self.add(Instruction::with1(Op::Retnq_imm16, u32::from(self.origin.pops.unwrap_or(0))));
     }
 

@@ -9,7 +9,7 @@ use crate::descent::Function;
 use crate::entrances::is_copyable;
 use crate::gates::Gates;
 use crate::index::{Block, Taken, Unit};
-use crate::lookup::{Routines, based, move_stack, push_target};
+use crate::lookup::{Routines, based, push_target};
 use dynopt_optimizer::Addr;
 use dynopt_optimizer::code::{Code, Flow, Insn};
 use dynopt_optimizer::emit::{Assembler, Label, Origin, Place, RED_ZONE, SPILLED, rip_operand};
@@ -185,13 +185,13 @@ impl Lowering<'_, '_> {
         let over = Origin { stack: RED_ZONE, ..Origin::inside(at) };
         let spilled = Origin { stack: RED_ZONE + 8, spills: 1, ..over };
         let asm = &mut self.asm;
-        move_stack(asm, Origin::exact(at), -i64::from(RED_ZONE));
+        asm.move_stack(Origin::exact(at), -i64::from(RED_ZONE));
         asm.add(over, Instruction::with1(Op::Push_r64, register));
         asm.add(spilled, Instruction::with2(Op::Mov_r32_rm32, low, counter));
         asm.add(spilled, Instruction::with2(Op::Lea_r32_m, low, based(register, 1)));
         asm.add(spilled, Instruction::with2(Op::Mov_rm32_r32, counter, low));
         asm.add(spilled, Instruction::with1(Op::Pop_r64, register));
-        move_stack(asm, over, RED_ZONE.into());
+        asm.move_stack(over, RED_ZONE.into());
     }
 
     /// Emits what is left of a block's last instruction, and gives the address where it goes on.

@@ -39,10 +39,11 @@ pub fn over(insn: &Insn, to: CopyAddr) -> Redirect {
 
 /// A place for a jump that every call of `entry` passes before it branches or looks at its return
 /// address, and how far rsp lies below that address there.
-pub fn in_prologue(code: &Code, entry: Addr) -> Option<(Insn, i32)> {
+pub fn in_prologue(code: &Code, entry: Addr) -> Option<(Insn, u16)> {
+    let extent = &code.program.module_at(entry)?.extent;
     let (mut insn, mut heights) = (code.decode(entry)?, Heights::ENTRY);
     for _ in 0..MAX_PROLOGUE {
-        if insn.flow() != Flow::Next {
+        if insn.flow() != Flow::Next || insn.rip_target().is_some_and(|at| !extent.contains(&at)) {
             break;
         }
         if fits(insn.at().0, insn.bytes().len()) {

@@ -8,6 +8,7 @@ use crate::inject::Call;
 use crate::ledger::Book;
 use crate::maps::Map;
 use crate::{HUGE_PAGE, MIB, PAGE, Span, Target, USER_END, covers, overlap};
+use dynopt_optimizer::image::Redirect;
 use dynopt_optimizer::{Addr, CopyAddr, Module, Placement, Zone};
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use serde::{Deserialize, Serialize};
@@ -20,7 +21,7 @@ const WIDEST_ZONE: u64 = 1536 * MIB;
 const LEAST_STACK_ROOM: u64 = 127 * MIB;
 
 /// The parts of an arena, as offsets.
-pub(crate) const CODE: Span = 0..32 * MIB - 8 * PAGE;
+pub(crate) const CODE: Span = 0..32 * MIB - 32 * PAGE;
 pub(crate) const CALLER_STUBS: Span = CODE.end..32 * MIB;
 pub(crate) const COUNTING_CODE: Span = CALLER_STUBS.end..64 * MIB;
 pub(crate) const COUNTERS: Span = COUNTING_CODE.end..96 * MIB;
@@ -54,6 +55,10 @@ fn window(near: &Span) -> Span {
 }
 
 impl Book {
+    pub fn leads_to_stub(&self, redirect: &Redirect) -> bool {
+        self.arenas.iter().any(|arena| arena.part(CALLER_STUBS).contains(&redirect.to.0))
+    }
+
     /// Where the next image in `arena` goes.
     pub fn next_free(&self, arena: Arena) -> Placement {
         let last = self.images.iter().rfind(|image| image.lies_in(arena));

@@ -7,14 +7,14 @@
 use crate::arena::CALLER_STUBS;
 use crate::error::{Error, Result};
 use crate::loader::{Layout, Object};
-use crate::modules::{addresses, why_left_alone};
+use crate::modules::outline;
 use crate::symbols::{ASK_THE_LOADER, Kind};
 use crate::unwinder::{END, OBJECT_SIZE, START, TABLE};
-use crate::{PAGE, Target};
+use crate::{PAGE, Target, span};
 use dynopt_optimizer::code::{Code, Insn};
-use dynopt_optimizer::emit::{Assembler, Label, Origin, Place, RED_ZONE, SPILLED};
+use dynopt_optimizer::emit::{Assembler, Label, Origin, Place, RED_ZONE};
 use dynopt_optimizer::image::Redirect;
-use dynopt_optimizer::{Addr, CopyAddr, Module, Placement, Program, redirect};
+use dynopt_optimizer::{Addr, CopyAddr, Image, Placement, Program, redirect};
 use iced_x86::Register::{RDI, RSI, RSP};
 use iced_x86::{Code as Op, Instruction, MemoryOperand};
 use std::collections::BTreeMap;
@@ -22,6 +22,8 @@ use std::collections::BTreeMap;
 const SIZE: usize = 224;
 /// The C library's, and those of two libraries that stand in for them.
 const MAX_SITES: usize = 12;
+/// The room for the unwind table of so many, behind their page of code.
+const TABLE_SIZE: u64 = 3 * PAGE;
 
 std::arch::global_asm!(
     include_str!("callers.s"),
@@ -42,33 +44,29 @@ unsafe extern "C" {
 pub(crate) struct Site {
     pub insn: Insn,
     /// How far rsp lies below the return address there.
-    height: i32,
+    height: u16,
 }
 
 impl Target {
     /// Those in a library that stays loaded. The optimizer must leave them where they are.
-    pub(crate) fn caller_sites(&self, object: &Object) -> Vec<Site> {
-        if object.unloadable || object.is_main || why_left_alone(object).is_some() {
-            return Vec::new();
-        }
-        let segments = object.elf.segments.iter().filter(|segment| segment.executable);
-        let modules = [Module {
-            extent: addresses(object.elf.extent.clone()),
-            code: segments.map(|segment| addresses(segment.span.clone())).collect(),
-            ..Module::default()
-        }];
-        let code = Code::new(Program { modules: &modules, memory: self, generates_code: false });
-        let sites: BTreeMap<_, _> = (object.defined(Kind::CallerSensitive))
+    pub(crate) fn caller_sites(&self, layout: &Layout, object: &Object) -> Vec<Site> {
+        let mut entries = (object.defined(Kind::CallerSensitive))
             .filter(|symbol| ASK_THE_LOADER.split(' ').any(|name| name == symbol.name))
+            .peekable();
+        let module = entries.peek().map(|_| outline(layout, object));
+        let module = module.filter(|it| !it.unloadable && !it.is_main && it.left_alone.is_none());
+        let code =
+            Code::new(Program { modules: module.as_slice(), memory: self, generates_code: false });
+        let sites: BTreeMap<_, _> = entries
             .filter_map(|symbol| redirect::in_prologue(&code, Addr(symbol.address)))
             .map(|(insn, height)| (insn.at(), Site { insn, height }))
             .collect();
         sites.into_values().collect()
     }
 
-    /// Writes the stubs, which are the same each time, and gives the redirects that lead to them.
+    /// The redirects that lead to the stubs, which are written unless they are there.
     pub(crate) fn caller_redirects(&self, layout: &Layout) -> Result<Vec<Redirect>> {
-        let sites = layout.linked().flat_map(|object| self.caller_sites(object));
+        let sites = layout.linked().flat_map(|object| self.caller_sites(layout, object));
         let sites: Vec<Site> = sites.take(MAX_SITES).collect();
         let extent = |site: Option<&Site>| Some(&layout.object_at(site?.insn.at().0)?.elf.extent);
         let Some((first, last)) = extent(sites.first()).zip(extent(sites.last())) else {
@@ -78,47 +76,53 @@ impl Target {
             Err(Error::NoGap(_)) => return Ok(Vec::new()),
             arena => arena?.part(CALLER_STUBS),
         };
-        let (code, table) = (room.start..room.start + PAGE, room.start + PAGE..room.end);
-        let mut asm =
-            Assembler::new(Placement { code: CopyAddr(code.start), unwind: CopyAddr(table.start) });
-        let routine = asm.here();
-        asm.bytes(Origin { pops: Some(0), ..Origin::inside(sites[0].insn.at()) }, &RESTORE_CALLER);
-        let objects = self.objects_at()?;
-        let stubs: Vec<Label> =
-            sites.iter().map(|site| site.stub(&mut asm, routine, objects)).collect();
-        let assembled = asm.finish().ok_or(Error::Full("stubs"))?;
-        self.write(code.start, &assembled.image.code)?;
-        self.write(table.start, &assembled.image.unwind)?;
-        self.add_object(&code, &table)?;
-        let redirect = |(site, stub): (&Site, Label)| {
-            redirect::over(&site.insn, assembled.address(assembled.index(stub)))
-        };
-        Ok(sites.iter().zip(stubs).map(redirect).collect())
+        // A stub may be running, so it never changes. Other sites, as under a probe, get another set.
+        for at in room.step_by((PAGE + TABLE_SIZE) as usize) {
+            let (code, table) = (span(at, PAGE), span(at + PAGE, TABLE_SIZE));
+            let placement = Placement { code: CopyAddr(at), unwind: CopyAddr(table.start) };
+            let image = stubs(&sites, placement, self.objects_at()?);
+            let found = self.bytes(at, image.code.len())?;
+            if found[0] == 0 {
+                // The code lies in one page, so a kill cannot tear it.
+                self.write(table.start, &image.unwind)?;
+                self.write(at, &image.code)?;
+            } else if found != image.code {
+                continue;
+            }
+            return self.add_object(&code, &table).map(|()| image.redirects);
+        }
+        Err(Error::Full("the stubs of dlsym"))
     }
+}
+
+fn stubs(sites: &[Site], placement: Placement, objects: u64) -> Image {
+    let mut asm = Assembler::new(placement);
+    let routine = asm.here();
+    asm.bytes(Origin { pops: Some(0), ..Origin::inside(Addr(0)) }, &RESTORE_CALLER);
+    let labels: Vec<Label> = sites.iter().map(|it| it.stub(&mut asm, routine, objects)).collect();
+    let assembled = asm.finish().expect("the sites are few");
+    let redirect = |(site, stub): (&Site, Label)| {
+        redirect::over(&site.insn, assembled.address(assembled.index(stub)))
+    };
+    Image { redirects: sites.iter().zip(labels).map(redirect).collect(), ..assembled.image }
 }
 
 impl Site {
     /// Calls `routine` with all state kept, runs the instruction, and goes on behind it.
     fn stub(&self, asm: &mut Assembler, routine: Label, objects: u64) -> Label {
-        let below = |stack, spills| Origin { stack, spills, ..Origin::inside(self.insn.at()) };
-        let spilled = |count: usize| below(RED_ZONE + 8 + 8 * count as u16, count as u8);
-        let on_stack = |offset: i64| MemoryOperand::with_base_displ(RSP, offset);
-        let (start, red_zone) = (asm.here(), i64::from(RED_ZONE));
-        asm.add(below(0, 0), Instruction::with2(Op::Lea_r64_m, RSP, on_stack(-red_zone)));
-        asm.add(below(RED_ZONE, 0), Ok(Instruction::with(Op::Pushfq)));
-        for (count, register) in SPILLED.into_iter().enumerate() {
-            asm.add(spilled(count), Instruction::with1(Op::Push_r64, register));
-        }
-        let saved = spilled(SPILLED.len());
-        let return_address = on_stack(i64::from(self.height) + i64::from(saved.stack));
+        let below = |stack| Origin { stack, ..Origin::inside(self.insn.at()) };
+        let start = asm.here();
+        asm.move_stack(below(0), -i64::from(RED_ZONE));
+        asm.instruction(below(RED_ZONE), Instruction::with(Op::Pushfq));
+        let saved = asm.spill(below(RED_ZONE + 8));
+        let depth = i64::from(self.height) + i64::from(saved.stack);
+        let return_address = MemoryOperand::with_base_displ(RSP, depth);
         asm.add(saved, Instruction::with2(Op::Lea_r64_m, RDI, return_address));
         asm.add(saved, Instruction::with2(Op::Mov_r64_imm64, RSI, objects));
         asm.call(saved, Place::Label(routine));
-        for (count, register) in SPILLED.into_iter().enumerate().rev() {
-            asm.add(spilled(count + 1), Instruction::with1(Op::Pop_r64, register));
-        }
-        asm.add(spilled(0), Ok(Instruction::with(Op::Popfq)));
-        asm.add(below(RED_ZONE, 0), Instruction::with2(Op::Lea_r64_m, RSP, on_stack(red_zone)));
+        let restored = asm.unspill(saved);
+        asm.instruction(restored, Instruction::with(Op::Popfq));
+        asm.move_stack(below(RED_ZONE), RED_ZONE.into());
         asm.copy(Origin::exact(self.insn.at()), &self.insn);
         asm.jump(Origin::exact(self.insn.next()), Place::Original(self.insn.next()));
         start

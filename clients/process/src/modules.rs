@@ -23,7 +23,7 @@ pub struct Modules {
     pub generates_code: bool,
 }
 
-pub(crate) fn addresses(span: Span) -> Range<Addr> {
+fn addresses(span: Span) -> Range<Addr> {
     Addr(span.start)..Addr(span.end)
 }
 
@@ -39,7 +39,7 @@ fn parts(maps: &[Map], whole: &Span, test: impl Fn(&Map) -> bool) -> Vec<Range<A
     parts
 }
 
-pub(crate) fn why_left_alone(object: &Object) -> Option<&'static str> {
+fn why_left_alone(object: &Object) -> Option<&'static str> {
     let elf = &object.elf;
     let is_guest = |definition: &Definition| matches!(definition.kind, Kind::Guest(_));
     Some(if elf.is_vdso {
@@ -59,6 +59,26 @@ pub(crate) fn why_left_alone(object: &Object) -> Option<&'static str> {
     } else {
         return None;
     })
+}
+
+/// What is known of an object without reading its tables.
+pub(crate) fn outline(layout: &Layout, object: &Object) -> Module {
+    let elf = &object.elf;
+    let is_code = |map: &Map| map.executable && map.is_constant();
+    let code = elf.segments.iter().filter(|segment| segment.executable);
+    Module {
+        path: object.path.clone(),
+        build_id: elf.build_id.clone(),
+        is_main: object.is_main,
+        bias: elf.bias,
+        extent: addresses(elf.extent.clone()),
+        code: code.flat_map(|segment| parts(&layout.maps, &segment.span, is_code)).collect(),
+        constants: overlap(&elf.relro, &elf.extent)
+            .map_or_else(Vec::new, |relro| parts(&layout.maps, &relro, Map::is_constant)),
+        unloadable: object.unloadable || object.link.is_none(),
+        left_alone: why_left_alone(object).map(String::from),
+        ..Module::default()
+    }
 }
 
 impl Target {
@@ -88,29 +108,16 @@ impl Target {
         let critical = critical.map(|at| at.start.saturating_sub(LONGEST_INSTRUCTION)..at.end);
         let trampolines = functions.iter().filter(|(_, signal)| *signal).map(|(at, _)| at.clone());
         let mut pinned: Vec<_> = critical.chain(trampolines).map(addresses).collect();
-        pinned.extend(self.caller_sites(object).iter().map(|it| it.insn.at()..it.insn.next()));
+        pinned.extend(
+            self.caller_sites(layout, object).iter().map(|it| it.insn.at()..it.insn.next()),
+        );
         pinned.sort_by_key(|range| range.start);
-        let is_code = |map: &Map| map.executable && map.is_constant();
-        let code = elf.segments.iter().filter(|segment| segment.executable);
         let sensitive = object
             .slots()
             .filter(|slot| slot.kind == Kind::CallerSensitive || slot.name == ITERATE_NAME);
         let mut caller_sensitive_slots: Vec<_> = sensitive.map(|slot| Addr(slot.at)).collect();
         caller_sensitive_slots.sort();
-        Module {
-            path: object.path.clone(),
-            build_id: elf.build_id.clone(),
-            is_main: object.is_main,
-            bias: elf.bias,
-            extent: addresses(elf.extent.clone()),
-            code: code.flat_map(|segment| parts(&layout.maps, &segment.span, is_code)).collect(),
-            constants: overlap(&elf.relro, &elf.extent)
-                .map_or_else(Vec::new, |relro| parts(&layout.maps, &relro, Map::is_constant)),
-            functions: functions.into_iter().map(|(at, _)| addresses(at)).collect(),
-            pinned,
-            caller_sensitive_slots,
-            unloadable: object.unloadable || object.link.is_none(),
-            left_alone: why_left_alone(object).map(String::from),
-        }
+        let functions = functions.into_iter().map(|(at, _)| addresses(at)).collect();
+        Module { functions, pinned, caller_sensitive_slots, ..outline(layout, object) }
     }
 }

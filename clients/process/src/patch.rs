@@ -45,10 +45,6 @@ impl FromIterator<Edit> for Batch {
 }
 
 impl Batch {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     fn pages(&self) -> impl Iterator<Item = &[Edit]> {
         self.0.chunk_by(|a, b| a.at / PAGE == b.at / PAGE)
     }

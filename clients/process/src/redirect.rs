@@ -94,25 +94,7 @@ impl Target {
     fn switch(&self, retire: bool, images: &[ImageId], mut new: Vec<Redirect>) -> Result<Pause> {
         let records: Vec<Record> =
             images.iter().map(|&id| self.record(id)).collect::<Result<_>>()?;
-        // An undo must work even if the loader's list has become unreadable.
-        let is_undo = images.is_empty() && new.is_empty();
-        let layout = if is_undo { None } else { Some(self.known_layout()?) };
-        if let Some(layout) = &layout {
-            self.wrap_lookups()?;
-            new.extend(self.caller_redirects(layout)?);
-        }
-        let (mut book, log) = (self.book()?, self.log()?);
-        let is_leaving =
-            |index, record: &Record| retire && record.active && !images.contains(&ImageId(index));
-        let mut retired = Retired::default();
         let mut drains = Vec::new();
-        for (_, record) in book.images.iter().enumerate().filter(|(i, r)| is_leaving(*i, r)) {
-            let details = self.details(record)?;
-            drains.extend(details.drains.iter().filter_map(Edit::drain));
-            retired.code.push(record.code.clone());
-            retired.map.extend(details.map());
-        }
-        retired.map.sort_by_key(|mapping| mapping.at);
         for record in &records {
             let details = self.details(record)?;
             drains.extend(details.drains.iter().filter_map(Edit::drain).map(Edit::reversed));
@@ -120,30 +102,49 @@ impl Target {
         }
         new.sort_by_key(|redirect| redirect.at);
         new.dedup();
-        let is_replaced = |old: &&Redirect| {
+        // An undo must work even if the loader's list has become unreadable.
+        let layout = if new.is_empty() { None } else { Some(self.known_layout()?) };
+        let stubs = layout.as_ref().map_or(Ok(Vec::new()), |it| self.make_way(it, &new))?;
+
+        let (mut book, log) = (self.book()?, self.log()?);
+        let is_leaving =
+            |index, record: &Record| retire && record.active && !images.contains(&ImageId(index));
+        let mut retired = Retired::default();
+        for (_, record) in book.images.iter().enumerate().filter(|(i, r)| is_leaving(*i, r)) {
+            let details = self.details(record)?;
+            drains.extend(details.drains.iter().filter_map(Edit::drain));
+            retired.code.push(record.code.clone());
+            retired.map.extend(details.map());
+        }
+        retired.map.sort_by_key(|mapping| mapping.at);
+        let (old_stubs, old): (Vec<_>, Vec<_>) = log.iter().partition(|it| book.leads_to_stub(it));
+        let (replaced, kept): (Vec<_>, Vec<_>) = old.into_iter().partition(|old: &Redirect| {
             retire || new.binary_search_by_key(&old.at, |redirect| redirect.at).is_ok()
-        };
-        let removals = log.iter().filter(is_replaced).filter_map(Edit::redirect);
-        let removals: Batch = removals.map(Edit::reversed).collect();
-        if new.is_empty() && removals.is_empty() && retired.code.is_empty() {
+        });
+        if new.is_empty() && (!retire || (log.is_empty() && retired.code.is_empty())) {
             return Ok(Pause::default());
         }
 
+        let removal = |redirect| Edit::redirect(redirect).map(Edit::reversed);
+        let removals: Batch = replaced.iter().filter_map(removal).collect();
+        let stale = old_stubs.iter().filter(|old| !stubs.contains(old)).filter_map(removal);
+        let stub_edits: Batch = stale.chain(stubs.iter().filter_map(Edit::redirect)).collect();
         let additions: Batch = new.iter().filter_map(Edit::redirect).collect();
         if let Some(layout) = &layout {
-            self.check_sites(layout, &new)?;
             records.iter().try_for_each(|record| self.prepare(record))?;
             images.iter().for_each(|id| book.images[id.0].active = true);
             self.set_book(&book)?;
-            self.set_log([&log[..], &new].concat())?;
+            self.set_log([&log[..], &new, &stubs].concat())?;
             additions.unshare(self, |at| layout.object_at(at).is_some_and(|o| !o.unloadable))?;
         }
         let drains: Batch = drains.into_iter().collect();
         let ((removed, added, inside), mut pause) = self.pause(|stopped| {
-            // In this order, a drain and a redirect never form a loop.
+            // In this order, a drain and a redirect never form a loop, and no way into a copy is
+            // open without the stubs.
             let removed = removals.apply(self, |_| true)?;
             drains.apply(self, |_| true)?;
             let inside = retired.evacuate(stopped)?;
+            stub_edits.apply(self, |_| true)?;
             let gone = layout.as_ref().map_or(Vec::new(), |layout| self.unloaded(layout));
             let added = additions.apply(self, |edit| !gone.iter().any(|g| g.contains(&edit.at)))?;
             Ok((removed, added, inside))
@@ -151,8 +152,7 @@ impl Target {
         pause.written = if new.is_empty() { removed } else { added };
         pause.skipped = new.len() - added;
 
-        let kept = log.iter().filter(|old| !is_replaced(old));
-        self.set_log(kept.chain(&new).copied().collect())?;
+        self.set_log([kept, new, stubs].concat())?;
         if retire {
             self.evacuate_rest(&retired, inside)?;
             for (index, record) in book.images.iter_mut().enumerate() {
@@ -163,6 +163,16 @@ impl Target {
         // Writing to a huge page that a forked child shares splits it.
         records.iter().try_for_each(|record| self.make_huge(&record.code))?;
         Ok(pause)
+    }
+
+    /// Does what must come before any of `redirects`, and gives those that lead to [`crate::callers`]' stubs.
+    fn make_way(&self, layout: &Layout, redirects: &[Redirect]) -> Result<Vec<Redirect>> {
+        self.check_sites(layout, redirects)?;
+        self.wrap_lookups()?;
+        let mut stubs = self.caller_redirects(layout)?;
+        // An image that was planned while a probe hid a site may have taken it.
+        stubs.retain(|stub| redirects.iter().all(|other| other.at != stub.at));
+        Ok(stubs)
     }
 
     /// Refuses all of `redirects`, which are sorted, if one is unsound or its code has changed.

@@ -166,7 +166,8 @@ impl Profiler<'_> {
 
     fn sample_if_due(&mut self) -> Result<Vec<Sample>> {
         let start = Instant::now();
-        if start < self.next_sample {
+        // Only samples tell how much generated code runs.
+        if start < self.next_sample && !self.program.generates_code {
             return Ok(Vec::new());
         }
         let samples = self.subject.sample(false)?;
@@ -235,7 +236,8 @@ impl Profiler<'_> {
     /// About `wanted` of them, or fewer if its threads mostly wait or are slow to stop.
     fn running_samples(&self, wanted: usize) -> Result<Vec<Sample>> {
         let (start, mut samples) = (Instant::now(), Vec::new());
-        for attempt in 0..2 * wanted {
+        for attempt in 0..if self.subject.stops_anywhere() { 2 * wanted } else { 0 } {
+            self.watch.check()?;
             // A single stall must not end the series.
             let limit = if attempt < MANY_SAMPLES { self.limit() } else { SAMPLING_LIMIT };
             if samples.len() >= wanted || start.elapsed() > limit {
@@ -271,7 +273,7 @@ impl Profiler<'_> {
     fn finish(&mut self) -> Result<Profile> {
         self.counter.switch(false)?;
         if self.program.generates_code {
-            // Only samples tell how much of that runs, and a few would tell it by chance.
+            // A busy target has had few rounds, and so few samples would tell its share by chance.
             let more = self.running_samples(SAMPLES_TO_JUDGE)?;
             self.samples.extend(more.iter().map(|sample| sample.pc));
         }

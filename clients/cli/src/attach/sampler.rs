@@ -42,6 +42,10 @@ pub trait Subject {
     fn load(&self) -> f64;
     /// A few threads, and with `stale` also the part of their stacks where finished calls linger.
     fn sample(&self, stale: bool) -> Result<Vec<Sample>>;
+    /// Whether a sample can find a thread running, and not only in a system call.
+    fn stops_anywhere(&self) -> bool {
+        true
+    }
     /// How many times longer than usual its rounds may go on.
     fn slowness(&self) -> u32 {
         1

@@ -161,6 +161,10 @@ impl Subject for Follower<'_> {
         self.has_load().into()
     }
 
+    fn stops_anywhere(&self) -> bool {
+        false
+    }
+
     fn slowness(&self) -> u32 {
         if self.has_load() { SLOWNESS } else { 0 }
     }

@@ -172,6 +172,30 @@ impl Assembler {
         self.instruction(origin, instruction.expect("the operands suit the opcode"));
     }
 
+    /// Moves rsp and keeps the flags.
+    pub fn move_stack(&mut self, origin: Origin, bytes: i64) {
+        let moved = MemoryOperand::with_base_displ(Register::RSP, bytes);
+        self.add(origin, Instruction::with2(Code::Lea_r64_m, Register::RSP, moved));
+    }
+
+    /// Pushes all of [`SPILLED`], and gives the origin of what follows.
+    pub fn spill(&mut self, mut origin: Origin) -> Origin {
+        for register in SPILLED {
+            self.add(origin, Instruction::with1(Code::Push_r64, register));
+            (origin.stack, origin.spills) = (origin.stack + 8, origin.spills + 1);
+        }
+        origin
+    }
+
+    /// Pops them again.
+    pub fn unspill(&mut self, mut origin: Origin) -> Origin {
+        for register in SPILLED.into_iter().rev() {
+            self.add(origin, Instruction::with1(Code::Pop_r64, register));
+            (origin.stack, origin.spills) = (origin.stack - 8, origin.spills - 1);
+        }
+        origin
+    }
+
     /// An instruction with the opcode and register given, whose memory operand holds `value`.
     pub fn with_literal(
         &mut self,

@@ -134,14 +134,7 @@ impl Lowering<'_> {
                 Some(body)
             }
             End::Leave(next) => {
-                self.asm.add(
-                    origin,
-                    Instruction::with2(
-                        Code::Lea_r64_m,
-                        Register::RSP,
-                        MemoryOperand::with_base_displ(Register::RSP, 8),
-                    ),
-                );
+                self.asm.move_stack(origin, 8);
                 Some(next)
             }
             End::IndirectJump { restore_flags: true } => {

@@ -3,6 +3,8 @@
 //! Each frame says "the caller is the matching original instruction, with the same registers". The
 //! unwinder goes on with the original function's own CFI and exception tables, so none are parsed.
 //! The frames are marked as signal frames, which makes it take that address as it is.
+//!
+//! `callers.s` in the process crate reads these tables too, and knows only the operations used here.
 
 use crate::{Addr, CopyAddr};
 use gimli::constants as dw;

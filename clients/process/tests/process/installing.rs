@@ -17,7 +17,7 @@ fn another_controller_undoes_byte_for_byte_and_reuses_the_image() {
     let mut added = Vec::new();
     for cycle in 0..5 {
         let target = subject.target();
-        assert_eq!(target.undo().unwrap().written, SITES as usize + CALLER_REDIRECTS);
+        assert_eq!(target.undo().unwrap().written as i64, SITES);
         assert!(subject.code() == original);
         assert_eq!((subject.ask("marked"), target.state().unwrap()), (0, State::Native));
         assert!(!target.images().unwrap()[0].active);
@@ -30,6 +30,36 @@ fn another_controller_undoes_byte_for_byte_and_reuses_the_image() {
     }
     assert_eq!(added[1], added[4]);
     assert!((1..8 << 20).contains(&added[4]), "{added:?}");
+}
+
+#[test]
+fn a_probe_on_one_function_leaves_the_stubs_of_the_others_as_they_are() {
+    let mut subject = Subject::start();
+    let (target, original) = (subject.target(), subject.code());
+    let [dlmopen, dlsym] = ["dlmopen", "dlsym"].map(|it| subject.address(&format!("symbol {it}")));
+    let id = subject.optimize(&target);
+    let raw = |at: Addr| {
+        let mut bytes = [0; 64];
+        target.read_raw(at, &mut bytes).map(|()| bytes).unwrap()
+    };
+    let stub = || {
+        let (patched, mut plain) = (raw(dlsym), [0; 64]);
+        assert!(target.read(dlsym, &mut plain));
+        let jump = (0..64).find(|&at| patched[at] != plain[at]).expect("dlsym has a redirect");
+        let distance = i32::from_le_bytes(*patched[jump + 1..].first_chunk().unwrap());
+        Addr((dlsym.0 + jump as u64 + 5).wrapping_add_signed(distance.into()))
+    };
+    let (first, first_code, entry) = (stub(), raw(stub()), raw(dlmopen)[0]);
+    let memory = std::fs::File::options().write(true).open(format!("/proc/{}/mem", subject.pid()));
+    let memory = memory.unwrap();
+    for (byte, is_first) in [(0xcc, false), (entry, true)] {
+        memory.write_all_at(&[byte], dlmopen.0).unwrap();
+        target.replace(&[id]).unwrap();
+        assert_eq!((stub() == first, raw(first)), (is_first, first_code));
+        assert_eq!(subject.address("symbol dlsym"), dlsym);
+    }
+    target.undo().unwrap();
+    assert!(subject.code() == original);
 }
 
 #[test]
@@ -131,7 +161,7 @@ fn a_library_that_was_replaced_is_left_alone() {
     assert_eq!(subject.ask("call"), MARK + 1);
     subject.ask("close");
     assert_eq!(subject.address(&second), function, "the loader reuses the address");
-    assert_eq!(target.undo().unwrap().written, CALLER_REDIRECTS);
+    assert_eq!(target.undo().unwrap().written, 0);
     assert_eq!(target.activate(&[id]).unwrap().skipped, 1);
     assert_eq!(subject.ask("call"), 2);
 }
@@ -176,10 +206,7 @@ fn undo_removes_a_counting_copy() {
     target.write_added(data, &[1; 16]).unwrap();
     for (copy, value, marked) in [(code, 0, 0), (code + 64, MARK, 1)] {
         target.write_added(copy, &marking(copy, sites, value)).unwrap();
-        assert_eq!(
-            target.redirect(&[redirect(&target, sites, copy)]).unwrap().written,
-            1 + CALLER_REDIRECTS
-        );
+        assert_eq!(target.redirect(&[redirect(&target, sites, copy)]).unwrap().written, 1);
         assert_eq!(subject.ask("marked"), marked);
     }
     subject.target().undo().unwrap();

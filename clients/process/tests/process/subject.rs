@@ -14,8 +14,6 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 pub const SITES: i64 = 10_000;
-/// Those at `dlsym` and its kin, which come with any others.
-pub const CALLER_REDIRECTS: usize = 4;
 pub const MARK: i64 = 1 << 20;
 const STRIDE: u64 = 256;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -132,7 +130,7 @@ impl Subject {
     pub fn optimize(&mut self, target: &Target) -> ImageId {
         target.check().unwrap();
         let id = target.load(&sites_image(target, self.address("sites"))).unwrap();
-        assert_eq!(target.activate(&[id]).unwrap().written, SITES as usize + CALLER_REDIRECTS);
+        assert_eq!(target.activate(&[id]).unwrap().written as i64, SITES);
         assert_eq!(self.ask("marked"), SITES);
         id
     }

@@ -172,6 +172,7 @@ static long obey(const char *line) {
     if (is("kill-on-madvise")) filter(SYS_madvise, ~0u, SECCOMP_RET_KILL_PROCESS);
     if (is("strict")) return prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT);
     if (is("jit")) return (long)mmap(nullptr, 4096, 7, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (is("symbol")) return (long)dlsym(RTLD_DEFAULT, text);
     if (is("open")) return (long)dlsym(library = dlopen(text, RTLD_LAZY), "plugin");
     if (is("open-apart")) return (long)dlsym(library = dlmopen(LM_ID_NEWLM, text, RTLD_LAZY), "plugin");
     if (is("call")) return ((long (*)())dlsym(library, "plugin"))();
