@@ -5,7 +5,7 @@ use crate::format::{Body, Key, Location, MAX_ADDRESS, Part, Setting};
 use crate::merge::add;
 use anyhow::{Context, Result};
 use dynopt_optimizer::{Addr, BlockCount, Module, Profile, Program};
-use iced_x86::{Instruction, OpKind, Register};
+use iced_x86::Instruction;
 use std::ops::Range;
 
 /// Of a larger function, only the blocks that ran are kept.
@@ -77,7 +77,7 @@ impl Saved {
             }
         }
         for (part, module) in parts.iter_mut().zip(&modules) {
-            let read = swept(part).filter_map(|instruction| fixed_operand(&instruction));
+            let read = swept(part).filter_map(|instruction| branch_slot(&instruction));
             let slots = read.filter(|slot| part.setting.extent.contains(slot));
             let bound =
                 |slot| Some((slot, locate(program.constant_pointer(Addr(slot) + module.bias)?)?));
@@ -187,10 +187,9 @@ fn swept(part: &Part) -> impl Iterator<Item = Instruction> {
         .flat_map(|(start, size)| part.text.decode(start, size))
 }
 
-/// The address that `instruction` reads or writes, if no register but RIP goes into it.
-fn fixed_operand(instruction: &Instruction) -> Option<u64> {
-    let fixed = matches!(instruction.memory_base(), Register::RIP | Register::None)
-        && instruction.memory_index() == Register::None
-        && instruction.op_kinds().any(|kind| kind == OpKind::Memory);
-    fixed.then(|| instruction.memory_displacement64())
+/// The address from which a call or a jump takes its target, if that is RIP-relative.
+fn branch_slot(instruction: &Instruction) -> Option<u64> {
+    let branches = instruction.is_call_near_indirect() || instruction.is_jmp_near_indirect();
+    (branches && instruction.is_ip_rel_memory_operand())
+        .then(|| instruction.ip_rel_memory_address())
 }

@@ -56,7 +56,7 @@ pub struct Part {
     /// The start and end of each function whose bytes are kept.
     pub functions: BTreeSet<(u64, u64)>,
     pub(crate) text: Text,
-    /// Read-only pointers that the code reads, such as bound GOT slots.
+    /// Read-only pointers that the code branches through, such as bound GOT slots.
     pub(crate) slots: BTreeMap<u64, Location>,
     pub(crate) setting: Setting,
 }
