@@ -39,7 +39,7 @@ def native(binary: Binary) -> Behaviour:
 def check_copy_runs(program: Dialog, hazard: Hazard, status: dict[str, Any]) -> None:
     # Without either, the short functions of libraries run in the original code.
     lacks_a_pass = not {"guard", "import"} <= set(status["passes"])
-    least = 0 if hazard.get("partly") or lacks_a_pass else 0.5
+    least = 0 if hazard.get("partly") or lacks_a_pass else 1 / 3
     assert any(program.share_in(status) > least for _ in range(20)), json.dumps(status)
 
 

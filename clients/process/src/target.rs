@@ -19,6 +19,9 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+/// How many threads in a row may exit under a read of `/proc`.
+const MAX_EXITS: usize = 100;
+
 pub struct Target {
     pid: i32,
     name: String,
@@ -100,14 +103,25 @@ fn threads_in(dir: &File) -> Result<Vec<i32>> {
     Ok(tasks.filter_map(|task| task.ok()?.file_name().to_str()?.parse().ok()).collect())
 }
 
-/// The directory that shows the address space: a main thread that has exited no longer does.
-fn live_directory(dir: &File) -> Result<String> {
-    if !status_in(dir, "status")?.is_dead() {
-        return Ok(".".into());
+/// Runs `work` on the path of one of the files that describe the address space. A thread stops
+/// showing them as it exits, so the outcome counts only if the thread was there to the end.
+fn with_memory_file<T>(dir: &File, name: &str, work: impl Fn(&str) -> T) -> Result<T> {
+    let has_memory = |task: &String| {
+        status_in(dir, &format!("{task}/status")).is_ok_and(|it| !it.field("VmSize").is_empty())
+    };
+    for _ in 0..MAX_EXITS {
+        let task = match Some(".".to_owned()).filter(has_memory) {
+            Some(main) => main,
+            None => (threads_in(dir)?.iter().map(|tid| format!("task/{tid}")))
+                .find(has_memory)
+                .ok_or(Error::Exited)?,
+        };
+        let outcome = work(&format!("{task}/{name}"));
+        if has_memory(&task) {
+            return Ok(outcome);
+        }
     }
-    let is_live =
-        |task: &String| status_in(dir, &format!("{task}/status")).is_ok_and(|s| !s.is_dead());
-    threads_in(dir)?.iter().map(|tid| format!("task/{tid}")).find(is_live).ok_or(Error::Exited)
+    Err(Error::Exited)
 }
 
 pub(crate) fn no_permission(pid: i32) -> Error {
@@ -132,7 +146,7 @@ impl Target {
         if status.number("Kthread") != 0 {
             return Err(Error::NotX86_64(pid));
         }
-        let mem = match open_in(&dir, &format!("{}/mem", live_directory(&dir)?), OFlag::O_RDWR) {
+        let mem = match with_memory_file(&dir, "mem", |path| open_in(&dir, path, OFlag::O_RDWR))? {
             Err(e) if e.kind() == io::ErrorKind::PermissionDenied => Err(no_permission(pid)),
             mem => mem.during("opening the process's memory"),
         }?;
@@ -228,17 +242,20 @@ impl Target {
 
     /// Opens one of the `/proc` files that describe the address space.
     pub(crate) fn open_file(&self, name: &str, access: OFlag) -> Result<File> {
-        let path = format!("{}/{name}", live_directory(&self.dir)?);
-        match open_in(&self.dir, &path, access) {
-            _ if !self.is_alive() => Err(Error::Exited),
-            Err(e) if e.kind() == io::ErrorKind::PermissionDenied => Err(no_permission(self.pid)),
-            file => file.during("opening a file in /proc"),
-        }
+        self.use_file(name, |path| open_in(&self.dir, path, access))
     }
 
     pub(crate) fn read_file(&self, name: &str) -> Result<String> {
-        let bytes = read_all(self.open_file(name, OFlag::O_RDONLY)?).during("reading /proc")?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        let read = |path: &str| open_in(&self.dir, path, OFlag::O_RDONLY).and_then(read_all);
+        Ok(String::from_utf8_lossy(&self.use_file(name, read)?).into_owned())
+    }
+
+    fn use_file<T>(&self, name: &str, work: impl Fn(&str) -> io::Result<T>) -> Result<T> {
+        match with_memory_file(&self.dir, name, work)? {
+            _ if !self.is_alive() => Err(Error::Exited),
+            Err(e) if e.kind() == io::ErrorKind::PermissionDenied => Err(no_permission(self.pid)),
+            outcome => outcome.during("reading /proc"),
+        }
     }
 
     pub(crate) fn thread_status(&self, tid: i32) -> Result<Status> {

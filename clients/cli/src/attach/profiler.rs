@@ -23,6 +23,8 @@ const BLOCKS_TO_MEASURE: u64 = 5_000_000;
 /// How long growing or measuring may take, in a busy target and in a lightly loaded one.
 const BUSY_LIMIT: Duration = Duration::from_secs(4);
 const LIGHT_LIMIT: Duration = Duration::from_secs(10);
+/// Growing that has gone on this long has had samples enough of its own.
+const WELL_SAMPLED: Duration = Duration::from_millis(2500);
 const DURATION: Duration = Duration::from_secs(1);
 /// Bursts are short while each one takes the copy only a call deeper.
 const GROWING_BURST: Duration = Duration::from_millis(2);
@@ -215,7 +217,8 @@ impl Profiler<'_> {
                 Round { blocks: window.blocks + round.blocks, leaks: window.leaks + round.leaks };
             rounds += 1;
             if window.blocks >= BLOCKS_TO_JUDGE && rounds >= 4 {
-                if window.leaks * BLOCKS_PER_LEAK < window.blocks && !self.finds_more()? {
+                let is_tight = window.leaks * BLOCKS_PER_LEAK < window.blocks;
+                if is_tight && (start.elapsed() > WELL_SAMPLED || !self.finds_more()?) {
                     break;
                 }
                 (window, rounds) = (Round::default(), 0);
@@ -224,12 +227,12 @@ impl Profiler<'_> {
         Ok(())
     }
 
-    /// Whether samples lead to code that runs behind a call from which threads do not come back.
+    /// Whether samples lead to code that the copy lacks. A thread that returns to the original code
+    /// is no leak, so only they can tell.
     fn finds_more(&mut self) -> Result<bool> {
-        if !self.counter.loses_threads() {
-            return Ok(false);
+        if !self.counter.awaits_entrance() {
+            self.running_samples(MANY_SAMPLES)?.iter().for_each(|sample| self.catch_up(sample));
         }
-        self.running_samples(MANY_SAMPLES)?.iter().for_each(|sample| self.catch_up(sample));
         Ok(self.counter.awaits_entrance())
     }
 

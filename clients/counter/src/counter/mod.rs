@@ -69,8 +69,6 @@ pub struct Counter<'a> {
     redirects: Vec<Redirect>,
     /// Whether one of them is the only way into code that is known to run.
     is_blind: bool,
-    /// Whether a call has run that returns to the original code, with no way back behind it.
-    loses_threads: bool,
 }
 
 fn words(stack: &[u8]) -> impl Iterator<Item = Addr> {
@@ -103,7 +101,6 @@ impl<'a> Counter<'a> {
             wanted: Vec::new(),
             redirects: Vec::new(),
             is_blind: false,
-            loses_threads: false,
         })
     }
 
@@ -179,11 +176,6 @@ impl<'a> Counter<'a> {
         // Nothing tells how much is missed until those redirects are in.
         round.leaks += if self.is_blind { round.blocks } else { 0 };
         Ok(round)
-    }
-
-    /// Whether threads leave the copy in a way that no [`Round`] shows. Only samples find them.
-    pub fn loses_threads(&self) -> bool {
-        self.loses_threads
     }
 
     /// Whether a way in has been chosen that is not in place yet.

@@ -97,7 +97,6 @@ impl Counter<'_> {
                 Some(Verdict::Sensitive) if self.leaves_module(&site, target) => {
                     self.resume(&site, zone, After::Entry(entry));
                 }
-                Some(Verdict::Sensitive) => self.loses_threads = true,
                 _ => {}
             }
         }

@@ -93,6 +93,19 @@ fn the_main_thread_may_have_exited() {
 }
 
 #[test]
+fn a_process_has_not_exited_while_its_main_thread_does() {
+    for _ in 0..100 {
+        let mut subject = Subject::start();
+        subject.tell("main-exits");
+        let deadline = std::time::Instant::now() + PATIENCE;
+        while !subject.proc("stat").contains(") Z ") {
+            assert_eq!(subject.target().name(), "process-subject");
+            assert!(std::time::Instant::now() < deadline);
+        }
+    }
+}
+
+#[test]
 fn code_does_not_change_under_a_vfork_child() {
     let mut subject = Subject::start();
     let target = subject.target();

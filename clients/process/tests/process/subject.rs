@@ -16,7 +16,7 @@ use std::{fs, thread};
 pub const SITES: i64 = 10_000;
 pub const MARK: i64 = 1 << 20;
 const STRIDE: u64 = 256;
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Compiles once in each run of the tests.
 fn build(name: &str, inputs: &[PathBuf], flags: &[&str]) -> PathBuf {
@@ -99,8 +99,12 @@ impl Subject {
         lines.find_map(|line| line.unwrap().parse().ok()).expect("the child died")
     }
 
-    pub fn ask(&mut self, command: &str) -> i64 {
+    pub fn tell(&mut self, command: &str) {
         self.socket.get_mut().write_all(format!("{command}\n").as_bytes()).unwrap();
+    }
+
+    pub fn ask(&mut self, command: &str) -> i64 {
+        self.tell(command);
         self.answer()
     }
 
