@@ -36,8 +36,10 @@ data: setup ## copy the samples in results/ to data/current, and redraw its figu
 test: setup-test build ## run the linters and every test
 	@scripts/test
 
+# Tests need every crate compiled again, to unwind. These are slow to optimize, and run little.
+UNOPTIMIZED := dynopt-cli clap_builder regex-syntax toml
 test-rust:
-	$(CARGO) test $(CARGO_FLAGS)
+	$(CARGO) test $(CARGO_FLAGS) $(UNOPTIMIZED:%=--config profile.release.package.%.opt-level=0)
 
 suites: setup-test build ## run other projects' test suites on optimized processes
 	$(ENV)/python -m dynopt_eval.suites
