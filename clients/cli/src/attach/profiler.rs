@@ -238,16 +238,18 @@ impl Profiler<'_> {
 
     /// About `wanted` of them, or fewer if its threads mostly wait or are slow to stop.
     fn running_samples(&self, wanted: usize) -> Result<Vec<Sample>> {
-        let (start, mut samples) = (Instant::now(), Vec::new());
-        for attempt in 0..if self.subject.stops_anywhere() { 2 * wanted } else { 0 } {
+        let (mut samples, mut spent, mut longest) = (Vec::new(), Duration::ZERO, Duration::ZERO);
+        for _ in 0..if self.subject.stops_anywhere() { 2 * wanted } else { 0 } {
             self.watch.check()?;
-            // A single stall must not end the series.
-            let limit = if attempt < MANY_SAMPLES { self.limit() } else { SAMPLING_LIMIT };
-            if samples.len() >= wanted || start.elapsed() > limit {
-                break;
-            }
+            let start = Instant::now();
             self.subject.run_for(SAMPLE_GAP)?;
             samples.extend(self.subject.sample(false)?.into_iter().filter(|sample| sample.running));
+            let took = start.elapsed();
+            (spent, longest) = (spent + took, longest.max(took));
+            // A single stall must not end the series.
+            if samples.len() >= wanted || spent - longest > SAMPLING_LIMIT {
+                break;
+            }
         }
         Ok(samples)
     }

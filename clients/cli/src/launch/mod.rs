@@ -250,9 +250,9 @@ fn optimize(
             report.pause_ms,
         ));
         controller::amend(target, |report| {
- report.detach_pause_ms = detach;
- report.detach_ms = times.map(|[_, whole]| whole);
- })
+            report.detach_pause_ms = detach;
+            report.detach_ms = times.map(|[_, whole]| whole);
+        })
     });
     process.settle();
     outcome
