@@ -2,8 +2,8 @@
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-# scripts/setup fills build/rust only where the machine has no suitable Rust.
-export PATH := $(CURDIR)/build/rust/bin:$(PATH)
+# build/tools holds only the compilers that the machine lacks: see scripts/toolchain.
+export PATH := $(CURDIR)/build/tools/bin:$(PATH)
 ENV := build/env/bin
 SNAKEMAKE := PATH="$(CURDIR)/$(ENV):$$PATH" snakemake
 CARGO_FLAGS := --release --locked --workspace

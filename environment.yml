@@ -4,10 +4,10 @@ name: dynopt
 channels:
   - conda-forge
 dependencies:
-  - python=3.12
+  - python=3.15
   - pip
   - mysql-server=9.6
   - mysql-client=9.6
-  - nodejs=22
+  - nodejs=26
   - pip:
       - -e .[study,dev]

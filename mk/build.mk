@@ -4,6 +4,10 @@
 # Files are replaced by rename, so a program that runs from them keeps what it has mapped.
 
 CARGO ?= cargo
+# The bindgen of `dynamorio-sys` takes the newest libclang it finds, and misreads structs with 22.
+ifneq ($(wildcard /usr/lib/llvm-14/lib/libclang.so),)
+export LIBCLANG_PATH ?= /usr/lib/llvm-14/lib
+endif
 CARGO_OUT := $(or $(CARGO_TARGET_DIR),target)/release
 
 PROGRAMS := drrun dynopt dyni

@@ -2,6 +2,7 @@
 
 py-rattler, the library behind pixi, comes from PyPI, so Debian's Python is enough to start from.
 A lock holds one `name=version=build` a line, and so also works with `conda create --file`.
+Installing also takes `name=version`, for the latest package of that release.
 """
 
 import argparse
@@ -27,10 +28,15 @@ async def write_lock(environment: Path, lock: Path) -> None:
     lock.write_text("# Written by `make lock`.\n" + "".join(pins))
 
 
+def spec(line: str) -> str:
+    name, version, *build = line.split("=")
+    return f"{name} =={version} {build[0]}" if build else f"{name} {version}.*"
+
+
 async def install_lock(lock: Path, prefix: Path) -> None:
     lines = lock.read_text().splitlines()
-    pins = ["{} =={} {}".format(*line.split("=")) for line in lines if not line.startswith("#")]
-    await install(await resolve(pins), prefix.absolute(), show_progress=False)
+    specs = [spec(line) for line in lines if not line.startswith("#")]
+    await install(await resolve(specs), prefix.absolute(), show_progress=False)
 
 
 def main() -> None:

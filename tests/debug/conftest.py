@@ -51,7 +51,9 @@ class Subject:
 def subject(build: Path, tmp_path_factory: pytest.TempPathFactory) -> Subject:
     binary = tmp_path_factory.mktemp("debug") / "subject"
     source = Path(__file__).with_name("subject.cc")
-    subprocess.run(["g++", "-O2", "-g", source, "-o", binary], check=True, timeout=TIMEOUT)
+    subprocess.run(
+        ["g++", "-std=gnu++23", "-O2", "-g", source, "-o", binary], check=True, timeout=TIMEOUT
+    )
     profile = binary.with_suffix(".prof")
     with spinning([binary, "wait"]) as child:
         dynopt.call("attach", child.pid, "--save-profile", profile)

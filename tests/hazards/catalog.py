@@ -9,7 +9,10 @@ from pathlib import Path
 
 HARNESS = Path(__file__).parent / "harness"
 PROGRAMS = Path(__file__).parent / "programs"
-COMPILERS = {"gcc": "g++", "clang": "clang++"}
+COMPILERS = {
+    "gcc": {".c": ["gcc", "-std=gnu23"], ".cc": ["g++", "-std=gnu++23"]},
+    "clang": {".c": ["clang-22", "-std=gnu23"], ".cc": ["clang++-22", "-std=gnu++23"]},
+}
 LIBRARY_KEYS = ("linked", "loaded", "preloaded")
 BUILD_KEYS = {"compilers", "flags", *COMPILERS, *LIBRARY_KEYS}
 RUN_KEYS = {"environment", "status", "partly", "fires", "declined", "may-decline", "blend", "limit"}
@@ -68,10 +71,14 @@ def compile_with(*command: str | Path) -> None:
     assert done.returncode == 0, f"{' '.join(map(str, command))}\n{done.stderr}"
 
 
+def compiling(compiler: str, source: Path) -> list[str | Path]:
+    return [*COMPILERS[compiler][".cc" if source.suffix == ".cc" else ".c"], *FLAGS, source]
+
+
 @cache
 def harness(compiler: str, root: Path) -> Path:
     output = root / f"harness-{compiler}.o"
-    compile_with(compiler, *FLAGS, "-fPIE", "-c", HARNESS / "harness.c", "-o", output)
+    compile_with(*compiling(compiler, HARNESS / "harness.c"), "-fPIE", "-c", "-o", output)
     return output
 
 
@@ -80,8 +87,7 @@ def build_program(hazard: Hazard, compiler: str, root: Path) -> Binary:
     """Builds the program, and from the same source each library that its header names."""
     directory = root / f"{hazard.name}-{compiler}"
     directory.mkdir()
-    driver = COMPILERS[compiler] if hazard.source.suffix == ".cc" else compiler
-    start = [driver, *FLAGS, hazard.source]
+    start = compiling(compiler, hazard.source)
     flags = hazard.words("flags") + hazard.words(compiler)
     libraries = [name for key in LIBRARY_KEYS for name in hazard.words(key)]
     for name in libraries:

@@ -9,6 +9,8 @@ from dynopt_eval import config, jobs, quick, workloads
 from dynopt_eval.config import AnyTrial, Case, Experiment, Trial
 from dynopt_eval.errors import Failure
 from dynopt_eval.specs import VariantSpec
+lazy from dynopt_eval import summary
+lazy from dynopt_eval.samples import Samples
 
 SHOWN = ["factor", "user_factor", "stack_factor", "throughput_ratio", "cpu_us", "idle_percent"]
 SHOWN += [
@@ -99,9 +101,6 @@ def program(args: Namespace) -> None:
 def _show(
     experiment: Experiment, trial: AnyTrial, labels: list[str], capacity: float | None
 ) -> None:
-    from dynopt_eval import summary
-    from dynopt_eval.samples import Samples
-
     results = [jobs.measure(trial, number, capacity) for number in range(trial.method.replicates)]
     samples = Samples.collect("by-hand", experiment, results)
     rows = summary.summarize(samples)

@@ -1,6 +1,6 @@
 """`dynopt-eval`: commands for use by hand, and the steps that the workflow's rules call.
 
-Commands import what they need when they run, so that a measuring job does not load matplotlib.
+What only some commands need is imported lazily, so that a measuring job does not load matplotlib.
 """
 
 import argparse
@@ -18,42 +18,34 @@ from dynopt_eval import config, jobs
 from dynopt_eval.errors import Failure
 from dynopt_eval.paths import ROOT
 from dynopt_eval.programs import PROGRAMS
+lazy from dynopt_eval import by_hand, outputs, peers
+lazy from dynopt_eval.samples import Samples
 
 Arguments = argparse.Namespace
 
 
 def serve(args: Arguments) -> None:
     """Start one private server under load, optionally under a command such as drrun."""
-    from dynopt_eval import by_hand
-
     by_hand.serve(args)
 
 
 def compare(args: Arguments) -> None:
     """Compare variants with the native server, interleaved, in about a minute."""
-    from dynopt_eval import by_hand
-
     by_hand.compare(args)
 
 
 def program(args: Arguments) -> None:
     """Compare variants of PostgreSQL, Redis, CPython or the compiler with the native one."""
-    from dynopt_eval import by_hand
-
     by_hand.program(args)
 
 
 def report(args: Arguments) -> None:
     """Make the summary, figures, tables and report from a folder's samples, with no server."""
-    from dynopt_eval import outputs
-
     outputs.write_all(args.source, args.output or args.source)
 
 
 def publish(args: Arguments) -> None:
     """Copy a folder's samples to data/current, and redraw its summary and figures."""
-    from dynopt_eval import outputs
-
     outputs.publish(args.source, ROOT / "data/current", args.experiments)
 
 
@@ -90,16 +82,12 @@ def measure(args: Arguments) -> None:
 
 def collect(args: Arguments) -> None:
     """Workflow step: gather an experiment's replicates into tidy samples."""
-    from dynopt_eval.samples import Samples
-
     results = [json.loads(file.read_text()) for file in args.replicates]
     Samples.collect(args.output.name, args.experiment, results).write(args.output)
 
 
 def peer(args: Arguments) -> None:
     """Workflow step: build one of the peers from MariaDB's source."""
-    from dynopt_eval import peers
-
     peers.build(args.name)
 
 

@@ -29,7 +29,8 @@ def tool(name: str) -> Path:
     if "/" in name:
         found = shutil.which(ROOT / name)
     else:
-        ours = [BUILD / "bin", BUILD / "env/bin", UNPACKED / "usr/bin", UNPACKED / "usr/sbin"]
+        ours = [BUILD / "bin", BUILD / "env/bin", BUILD / "tools/bin"]
+        ours += [UNPACKED / "usr/bin", UNPACKED / "usr/sbin"]
         search = [*map(str, ours), *os.get_exec_path(), "/usr/sbin"]
         found = shutil.which(name, path=os.pathsep.join(search))
     if found is None:

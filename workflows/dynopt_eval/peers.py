@@ -33,7 +33,7 @@ LAYOUT = (
     "-plt=all"
 )
 # BOLT looks for its run-time libraries under /usr/lib, and Debian puts them here within it.
-BOLT_LIBRARIES = "llvm-19/lib"
+BOLT_LIBRARIES = "llvm-22/lib"
 # Seconds of each. PHP takes most of a page's time, so WordPress needs longer to weigh as much.
 TRAINING = [
     (WorkloadSpec(script="oltp_point_select"), 8),
@@ -105,7 +105,7 @@ def _bolt_profile(base: Path) -> Path:
         instrumented, partial = base.with_name("instrumented"), profile.with_suffix(".partial")
         library = f"-runtime-instrumentation-lib={BOLT_LIBRARIES}/libbolt_rt_instr.a"
         options = ["-instrument", library, f"-instrumentation-file={partial}"]
-        _run("llvm-bolt-19", base, "-o", instrumented, *options)
+        _run("llvm-bolt-22", base, "-o", instrumented, *options)
         _train(instrumented)
         instrumented.unlink()
         partial.rename(profile)
@@ -116,7 +116,7 @@ def _bolt(layout: str) -> Callable[[Path, Path], None]:
     def make(base: Path, output: Path) -> None:
         hugify = ["-hugify", f"-runtime-hugify-lib={BOLT_LIBRARIES}/libbolt_rt_hugify.a"]
         profile = f"-data={_bolt_profile(base)}"
-        _run("llvm-bolt-19", base, "-o", output, profile, *hugify, *layout.split())
+        _run("llvm-bolt-22", base, "-o", output, profile, *hugify, *layout.split())
 
     return make
 

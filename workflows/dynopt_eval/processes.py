@@ -29,10 +29,10 @@ class CpuTime(NamedTuple):
     user_ticks: int = 0
     all_ticks: int = 0
 
-    def plus(self, other: "CpuTime") -> "CpuTime":
+    def plus(self, other: CpuTime) -> CpuTime:
         return CpuTime(*(a + b for a, b in zip(self, other, strict=True)))
 
-    def since(self, other: "CpuTime") -> "CpuTime":
+    def since(self, other: CpuTime) -> CpuTime:
         return CpuTime(*(a - b for a, b in zip(self, other, strict=True)))
 
 

@@ -6,11 +6,15 @@ data, with the table and the user that sysbench expects by default, and a privat
 
 import hashlib
 import os
+import shutil
 import stat
 import sys
 from pathlib import Path
 
 from dynopt_eval.paths import BUILD
+
+# Every `make` and `activate` runs this module, and few of them create the data.
+lazy from dynopt_eval import datasets, quick, servers, specs, workloads
 
 DATA = BUILD / "sandbox"
 
@@ -26,11 +30,6 @@ def socket_path() -> Path:
 
 
 def create_data() -> None:
-    # Imported here because every `make` and `activate` runs this module.
-    import shutil
-
-    from dynopt_eval import datasets, quick, servers, specs, workloads
-
     workload = workloads.create(specs.WorkloadSpec(tables=1, rows=10_000))
     partial = DATA.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)

@@ -5,7 +5,7 @@
 
 use crate::{MIB, PAGE, Span, USER_END, covers, span, words};
 use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
-use object::elf::{self, FileHeader64, ProgramHeader64};
+use object::elf::{self, DynamicTag, FileHeader64, ProgramHeader64};
 use object::read::elf::{FileHeader, NoteIterator};
 use object::{LittleEndian as LE, pod};
 
@@ -42,7 +42,7 @@ pub(crate) struct Elf {
     pub has_go_note: bool,
     pub build_id: Vec<u8>,
     unwind_header: Span,
-    tags: Vec<(u64, u64)>,
+    tags: Vec<(DynamicTag, u64)>,
 }
 
 impl Elf {
@@ -70,7 +70,7 @@ impl Elf {
                     }
                     this.extent.end = whole.end;
                     let flags = header.p_flags.get(LE);
-                    let (writable, executable) = (flags & elf::PF_W != 0, flags & elf::PF_X != 0);
+                    let (writable, executable) = (flags.contains(elf::PF_W), flags.contains(elf::PF_X));
                     let offset = header.p_offset.get(LE);
                     this.segments.push(Segment { span, offset, writable, executable });
                 }
@@ -86,8 +86,8 @@ impl Elf {
         }
         let dynamic = this.dynamic.start..this.dynamic.end.min(span(this.dynamic.start, MIB).end);
         let dynamic: Vec<u64> = words(&this.read(memory, dynamic).unwrap_or_default()).collect();
-        let tags = dynamic.as_chunks().0.iter().map(|&[tag, value]| (tag, value));
-        this.tags = tags.take_while(|&(tag, _)| tag != 0).collect();
+        let tags = dynamic.as_chunks().0.iter().map(|&[tag, value]| (DynamicTag(tag as i64), value));
+        this.tags = tags.take_while(|&(tag, _)| tag != elf::DT_NULL).collect();
         Some(this)
     }
 
@@ -126,20 +126,20 @@ impl Elf {
         Some(pod::slice_from_all_bytes(&self.read(source, at)?).ok()?.to_vec())
     }
 
-    pub fn tags(&self, wanted: u32) -> impl Iterator<Item = u64> {
-        self.tags.iter().filter(move |(tag, _)| *tag == u64::from(wanted)).map(|&(_, value)| value)
+    pub fn tags(&self, wanted: DynamicTag) -> impl Iterator<Item = u64> {
+        self.tags.iter().filter(move |(tag, _)| *tag == wanted).map(|&(_, value)| value)
     }
 
-    pub fn tag(&self, wanted: u32) -> Option<u64> {
+    pub fn tag(&self, wanted: DynamicTag) -> Option<u64> {
         self.tags(wanted).next()
     }
 
-    pub fn has_flag(&self, tag: u32, flag: u32) -> bool {
-        self.tag(tag).is_some_and(|flags| flags & u64::from(flag) != 0)
+    pub fn has_flag(&self, tag: DynamicTag, flag: u64) -> bool {
+        self.tag(tag).is_some_and(|flags| flags & flag != 0)
     }
 
     /// The run-time address in a tag. Some loaders relocate these in place, and some do not.
-    pub fn address(&self, tag: u32) -> Option<u64> {
+    pub fn address(&self, tag: DynamicTag) -> Option<u64> {
         let value = self.tag(tag)?;
         Some(if self.extent.contains(&value) { value } else { value.wrapping_add(self.bias) })
     }

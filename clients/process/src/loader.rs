@@ -176,7 +176,7 @@ impl Target {
         }
         for &index in order.iter().skip(start_up_count(objects, &order)) {
             let object = &mut objects[index];
-            let stays = object.elf.has_flag(elf::DT_FLAGS_1, elf::DF_1_NODELETE);
+            let stays = object.elf.has_flag(elf::DT_FLAGS_1, elf::DF_1_NODELETE.0);
             object.unloadable = !(stays || object.is_loader || object.elf.is_vdso);
         }
         for link in apart {

@@ -50,7 +50,7 @@ fn why_left_alone(object: &Object) -> Option<&'static str> {
         "the dynamic loader did not load it"
     } else if object.symbols.is_none() {
         "its dynamic tables cannot be read"
-    } else if elf.tag(elf::DT_TEXTREL).is_some() || elf.has_flag(elf::DT_FLAGS, elf::DF_TEXTREL) {
+    } else if elf.tag(elf::DT_TEXTREL).is_some() || elf.has_flag(elf::DT_FLAGS, elf::DF_TEXTREL.0) {
         "it has text relocations"
     } else if object.defined(Kind::SelfCheck).next().is_some() || object.name() == "fips.so" {
         "it is a FIPS module, which checks its own code"

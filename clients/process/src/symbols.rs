@@ -69,7 +69,6 @@ const MAX_KNOWN: usize = 40;
 const MAX_NAME: usize = 4096;
 const MAX_NEEDED: usize = 1024;
 const MAX_USES: usize = 1024;
-const DT_RELACOUNT: u32 = 0x6fff_fff9;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Definition {
@@ -148,7 +147,7 @@ impl Symbols {
 
 /// Those that may name a symbol: the relative ones, which are most, come first and are skipped.
 fn relocations(object: &Elf, source: &dyn Source) -> Option<Vec<Rela64<LE>>> {
-    let relative = object.tag(DT_RELACOUNT).unwrap_or(0).checked_mul(24)?;
+    let relative = object.tag(elf::DT_RELACOUNT).unwrap_or(0).checked_mul(24)?;
     let mut all = Vec::new();
     for (start, size, skip) in
         [(elf::DT_RELA, elf::DT_RELASZ, relative), (elf::DT_JMPREL, elf::DT_PLTRELSZ, 0)]

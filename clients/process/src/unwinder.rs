@@ -12,7 +12,7 @@ use crate::ledger::WRAPPERS;
 use crate::loader::{Layout, Object};
 use crate::symbols::Kind;
 use crate::{PAGE, Span, Target, overlap, span, word_bytes};
-use object::elf::{DT_NEEDED, PF_R, PF_X, PT_GNU_EH_FRAME, PT_LOAD};
+use object::elf::{DT_NEEDED, PF_R, PF_X, PT_GNU_EH_FRAME, PT_LOAD, ProgramFlags, ProgramType};
 
 /// Offsets in the page of code.
 const FIND_OBJECT: u64 = 0;
@@ -167,10 +167,10 @@ impl Target {
         for at in (0..MAX_OBJECTS).map(|index| objects + index * OBJECT_SIZE) {
             let [complete, start, end, known_table] = self.words(at)?;
             if complete == 0 {
-                let header = |kind: u32, flags: u32, part: &Span| {
+                let header = |kind: ProgramType, flags: ProgramFlags, part: &Span| {
                     let (offset, size) = (part.start - code.start, part.end - part.start);
                     [
-                        u64::from(kind) | u64::from(flags) << 32,
+                        u64::from(kind.0) | u64::from(flags.0) << 32,
                         offset,
                         offset,
                         offset,

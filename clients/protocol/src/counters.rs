@@ -89,7 +89,7 @@ impl Counters {
     fn add(&self, shape: Shape) -> Option<u32> {
         let number = self
             .used
-            .fetch_update(SeqCst, SeqCst, |used| (used < BLOCKS as u32).then(|| used + 1))
+            .try_update(SeqCst, SeqCst, |used| (used < BLOCKS as u32).then(|| used + 1))
             .ok()?;
         let block = &self.blocks[number as usize];
         block.start.store(shape.start, Relaxed);

@@ -93,7 +93,7 @@ impl Forward {
     ) -> Result<Self, Cause> {
         // A register's value in the caller, as a register of this frame, if any, and an offset.
         let value = |register| {
-            let RegisterRule::ValExpression(expression) = row.register(register) else {
+            let RegisterRule::ValExpression(expression) = row.register(register)? else {
                 return None;
             };
             let mut bytes = expression.get(frames).ok()?.0;

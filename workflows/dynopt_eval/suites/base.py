@@ -75,7 +75,7 @@ def junit_cases(file: Path) -> Iterator[tuple[dict[str, str], Outcome]]:
     """Each test case's attributes and outcome; none if a crash left the report unfinished."""
     try:
         cases = ElementTree.parse(file).iter("testcase")
-    except (OSError, ElementTree.ParseError):
+    except OSError, ElementTree.ParseError:
         return
     for case in cases:
         marks = {child.tag for child in case}

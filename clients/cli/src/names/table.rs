@@ -5,7 +5,7 @@ use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, ReadRef};
 
-const MAX_SECTIONS: usize = 4096;
+const MAX_SECTIONS: u32 = 4096;
 const MAX_SECTION_SIZE: u64 = 128 << 20;
 const MAX_NOTES_SIZE: u64 = 4096;
 const MAX_NAME_SIZE: usize = 4096;
@@ -69,7 +69,7 @@ impl<'a, R: ReadRef<'a>> Elf<'a, R> {
         self.table_of(elf::SHT_SYMTAB).or_else(|| self.table_of(elf::SHT_DYNSYM))
     }
 
-    fn table_of(&self, kind: u32) -> Option<Table> {
+    fn table_of(&self, kind: elf::SectionType) -> Option<Table> {
         let section = self.sections.iter().find(|section| section.sh_type(LE) == kind)?;
         let strings = self.sections.get(section.sh_link(LE) as usize)?;
         if section.sh_size(LE).max(strings.sh_size(LE)) > MAX_SECTION_SIZE {

@@ -39,7 +39,7 @@ fn write(image: &Image, symbols: &[(String, &dynopt_optimizer::image::Symbol)]) 
     writer.reserve_file_header();
     let (text, text_name) = (writer.reserve_section_index(), writer.add_section_name(b".text"));
     let (_, frames_name) = (writer.reserve_section_index(), writer.add_section_name(b".eh_frame"));
-    let frames_offset = writer.reserve(frames.len(), 8);
+    let frames_offset = writer.reserve(frames.len() as u64, 8);
     writer.reserve_null_symbol_index();
     let strings: Vec<_> =
         symbols.iter().map(|(name, _)| writer.add_string(name.as_bytes())).collect();
@@ -47,9 +47,9 @@ fn write(image: &Image, symbols: &[(String, &dynopt_optimizer::image::Symbol)]) 
     writer.reserve_symtab_section_index();
     writer.reserve_symtab();
     writer.reserve_strtab_section_index();
-    writer.reserve_strtab();
+    writer.reserve_strtab()?;
     writer.reserve_shstrtab_section_index();
-    writer.reserve_shstrtab();
+    writer.reserve_shstrtab()?;
     writer.reserve_section_headers();
 
     writer.write_file_header(&FileHeader {
@@ -58,18 +58,18 @@ fn write(image: &Image, symbols: &[(String, &dynopt_optimizer::image::Symbol)]) 
         e_type: elf::ET_DYN,
         e_machine: elf::EM_X86_64,
         e_entry: 0,
-        e_flags: 0,
+        e_flags: elf::FileFlags(0),
     })?;
     writer.write_align(8);
     writer.write(frames);
     writer.write_null_symbol();
     for ((_, symbol), name) in symbols.iter().zip(strings) {
         writer.write_symbol(&Sym {
-            name: Some(name),
-            section: Some(text),
-            st_info: elf::STB_LOCAL << 4 | elf::STT_FUNC,
-            st_other: elf::STV_DEFAULT,
-            st_shndx: 0,
+            st_name: writer.string_offset(Some(name)),
+            section: Some(text.0),
+            st_info: elf::SymbolInfo::new(elf::STB_LOCAL, elf::STT_FUNC),
+            st_other: elf::STV_DEFAULT.into(),
+            st_shndx: elf::SHN_UNDEF,
             st_value: symbol.start.0,
             st_size: symbol.size.into(),
         });
@@ -78,11 +78,11 @@ fn write(image: &Image, symbols: &[(String, &dynopt_optimizer::image::Symbol)]) 
     writer.write_shstrtab();
 
     let frames_section = SectionHeader {
-        name: Some(frames_name),
+        sh_name: writer.section_name_offset(Some(frames_name)),
         sh_type: elf::SHT_PROGBITS,
-        sh_flags: elf::SHF_ALLOC.into(),
+        sh_flags: elf::SHF_ALLOC,
         sh_addr: (image.placement.unwind + start as u64).0,
-        sh_offset: frames_offset as u64,
+        sh_offset: frames_offset,
         sh_size: frames.len() as u64,
         sh_link: 0,
         sh_info: 0,
@@ -91,9 +91,9 @@ fn write(image: &Image, symbols: &[(String, &dynopt_optimizer::image::Symbol)]) 
     };
     writer.write_null_section_header();
     writer.write_section_header(&SectionHeader {
-        name: Some(text_name),
+        sh_name: writer.section_name_offset(Some(text_name)),
         sh_type: elf::SHT_NOBITS,
-        sh_flags: (elf::SHF_ALLOC | elf::SHF_EXECINSTR).into(),
+        sh_flags: elf::SHF_ALLOC | elf::SHF_EXECINSTR,
         sh_addr: image.placement.code.0,
         sh_size: image.text_size as u64,
         ..frames_section

@@ -26,7 +26,8 @@ fn build(name: &str, inputs: &[PathBuf], flags: &[&str]) -> PathBuf {
         && built.insert(name.into())
     {
         let mut compiler = Command::new("g++");
-        compiler.args(["-O1", "-w", "-pthread", "-Wl,--build-id,--no-warnings", "-o"]).arg(&output);
+        compiler.args(["-std=gnu++23", "-O1", "-w", "-pthread", "-Wl,--build-id,--no-warnings"]);
+        compiler.arg("-o").arg(&output);
         assert!(compiler.args(inputs).args(flags).status().unwrap().success());
     }
     output
