@@ -9,9 +9,16 @@ from pathlib import Path
 
 HARNESS = Path(__file__).parent / "harness"
 PROGRAMS = Path(__file__).parent / "programs"
+# Clang's programs get Debian's C++ library and unwinder, as Debian's servers do. That unwinder
+# asks `_dl_find_object`, where conda-forge's, which may come with GCC, asks `dl_iterate_phdr`.
+DEBIAN_GCC = "--gcc-install-dir=/usr/lib/gcc/x86_64-linux-gnu/12"
+DEBIAN_LIBRARIES = "/usr/lib/x86_64-linux-gnu"
 COMPILERS = {
     "gcc": {".c": ["gcc", "-std=gnu23"], ".cc": ["g++", "-std=gnu++23"]},
-    "clang": {".c": ["clang-22", "-std=gnu23"], ".cc": ["clang++-22", "-std=gnu++23"]},
+    "clang": {
+        ".c": ["clang-22", "-std=gnu23", DEBIAN_GCC],
+        ".cc": ["clang++-22", "-std=gnu++23", DEBIAN_GCC],
+    },
 }
 LIBRARY_KEYS = ("linked", "loaded", "preloaded")
 BUILD_KEYS = {"compilers", "flags", *COMPILERS, *LIBRARY_KEYS}
@@ -42,6 +49,7 @@ class Hazard:
 @dataclass(frozen=True)
 class Binary:
     hazard: Hazard
+    compiler: str
     path: Path
 
     @property
@@ -50,6 +58,8 @@ class Binary:
         settings = dict(word.split("=", 1) for word in self.hazard.words("environment"))
         if preloaded := self.hazard.words("preloaded"):
             settings["LD_PRELOAD"] = ":".join(f"{self.path.parent}/lib{n}.so" for n in preloaded)
+        if self.compiler == "clang":
+            settings["LD_LIBRARY_PATH"] = DEBIAN_LIBRARIES
         return {"PATH": "/usr/bin:/bin", **settings}
 
 
@@ -94,7 +104,7 @@ def build_program(hazard: Hazard, compiler: str, root: Path) -> Binary:
         shared = [flag for flag in flags if not flag.endswith("no-pie")] + ["-shared", "-fPIC"]
         compile_with(*start, *shared, f"-DLIBRARY_{name}", "-o", directory / f"lib{name}.so")
     if libraries:
-        flags += [f"-L{directory}", f"-Wl,-rpath,{directory},--no-as-needed"]
+        flags += [f"-L{directory}", f"-Wl,-rpath,{directory},--enable-new-dtags,--no-as-needed"]
         flags += [f"-l{name}" for name in hazard.words("linked")]
     compile_with(*start, harness(compiler, root), *flags, "-o", directory / hazard.name)
-    return Binary(hazard, directory / hazard.name)
+    return Binary(hazard, compiler, directory / hazard.name)

@@ -45,15 +45,15 @@ def check_copy_runs(program: Dialog, hazard: Hazard, status: dict[str, Any]) -> 
 
 def check(program: Dialog, binary: Binary, status: dict[str, Any]) -> bool:
     """Checks the rare paths, and that the copy runs before and after. False if declined."""
-    hazard = binary.hazard
+    hazard, expected = binary.hazard, native(binary).rare
     if status["state"] != "dynimized":
         excuse = hazard.get("declined") or hazard.get("may-decline")
         assert excuse and re.search(excuse, status["reason"]), status["reason"]
-        assert program.ask("rare") == native(binary).rare
+        assert program.ask("rare") == expected
         return False
     assert not hazard.get("declined"), status
     check_copy_runs(program, hazard, status)
-    assert program.ask("rare") == native(binary).rare
+    assert program.ask("rare") == expected
     check_copy_runs(program, hazard, status)
     return True
 

@@ -119,7 +119,8 @@ def test_no_process_outlives_the_harness(ending):
         named = dict(itertools.islice(lines, 3))
         next(lines)
         started = psutil.Process(harness.pid).children(recursive=True)
-        assert {"mariadbd", "nginx", "php-fpm8.2", "node"} <= {p.name() for p in started}
+        programs = {Path(process.exe()).name for process in started}
+        assert {"mariadbd", "nginx", "php-fpm8.2", "node"} <= programs
         places = {Path(named["socket"]), *(Path(process.cwd()) for process in started)}
         harness.send_signal(ending)
     wait_until(lambda: all(map(has_ended, started)), "the processes to end", timeout=60)

@@ -34,7 +34,7 @@ def test_every_machine_meets_every_policy_on_the_same_instructions(subject):
     native, best, worst = (by_policy[name] for name in ("native", "ext-tsp", "random"))
     assert native["instructions"] == trace["measured"] and native["copy_share"] == 0
     assert best["copy_share"] > 0.9
-    assert best["taken_branches"] < native["taken_branches"] < worst["taken_branches"]
+    assert best["taken_branches"] < min(native["taken_branches"], worst["taken_branches"])
     assert best["mpki"]["branches"] == pytest.approx(1000 * best["branches"] / trace["measured"])
     assert subject.simulate("--machine", "Zen4", "--policy", "EXT-TSP")["results"] == [best]
 

@@ -30,7 +30,9 @@ pub struct Claim {
 
 fn keys(table: &[u8]) -> impl Iterator<Item = [u8; KEY_SIZE]> {
     table
-        .chunks_exact(ENTRY_SIZE)
+        .as_chunks::<ENTRY_SIZE>()
+        .0
+        .iter()
         .map(|entry| *entry.first_chunk().expect("it starts with its key"))
 }
 

@@ -42,13 +42,13 @@ pub fn append(store: &dyn Store, area: &Area, used: usize, image: &Image) -> io:
     let mut tail = read_bytes(store, start, ENTRY_SIZE * (steps * STEP - used))?;
     let hidden = |tail: &[u8]| {
         let mut tail = tail.to_vec();
-        tail.chunks_exact_mut(ENTRY_SIZE).for_each(|entry| entry[TOP_BYTE] = BEHIND);
+        tail.as_chunks_mut::<ENTRY_SIZE>().0.iter_mut().for_each(|entry| entry[TOP_BYTE] = BEHIND);
         tail
     };
     tail = hidden(&tail);
     store.write(start, &tail)?;
-    for (index, field) in tail.chunks_exact_mut(4).take(2 * entries(image)).enumerate() {
-        field.copy_from_slice(&rebased(HEADER_SIZE + 4 * index).to_le_bytes());
+    for (index, field) in tail.as_chunks_mut().0.iter_mut().take(2 * entries(image)).enumerate() {
+        *field = rebased(HEADER_SIZE + 4 * index).to_le_bytes();
     }
     store.write(start, &hidden(&tail))?;
     store.write(start, &tail)?;

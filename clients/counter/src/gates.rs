@@ -112,7 +112,7 @@ impl Gates {
 
 fn closed(slots: &[u8]) -> Vec<u8> {
     let mut slots = slots.to_vec();
-    slots.chunks_exact_mut(8).for_each(|slot| slot[0] &= !OPEN);
+    slots.as_chunks_mut::<8>().0.iter_mut().for_each(|slot| slot[0] &= !OPEN);
     slots
 }
 

@@ -172,7 +172,7 @@ fn switching_off_needs_no_index() {
     store.put(area().index(), &[0xff; 64]);
     assert!(switch_off(&store, &area()).unwrap());
     assert!(!switch_off(&store, &area()).unwrap());
-    assert!(matches!(text.profile(&store, 1), Err(Error::Version)));
+    std::assert_matches!(text.profile(&store, 1), Err(Error::Version));
 }
 
 #[test]

@@ -142,8 +142,8 @@ unsafe fn execute(
 
 fn terminated(strings: impl Iterator<Item = *const c_char> + Clone) -> Option<*const u8> {
     let array = sys::allocate(8 * (strings.clone().count() + 1))?;
-    for (slot, string) in array.chunks_exact_mut(8).zip(strings.chain([ptr::null()])) {
-        slot.copy_from_slice(&(string as usize).to_ne_bytes());
+    for (slot, string) in array.as_chunks_mut().0.iter_mut().zip(strings.chain([ptr::null()])) {
+        *slot = (string as usize).to_ne_bytes();
     }
     Some(array.as_ptr())
 }

@@ -131,7 +131,7 @@ fn quoted(argument: &OsStr) -> Result<Vec<u8>> {
     if text.is_empty() {
         bail!("DynamoRIO cannot pass on an empty option");
     }
-    let Some(quote) = [b'"', b'\''].into_iter().find(|quote| !text.contains(quote)) else {
+    let Some(quote) = br#""'"#.iter().copied().find(|quote| !text.contains(quote)) else {
         bail!("DynamoRIO cannot pass on both kinds of quotes in {}", argument.display());
     };
     Ok([&[quote], text, &[quote, b' ']].concat())

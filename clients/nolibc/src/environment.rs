@@ -64,8 +64,8 @@ impl Environment {
             start
         });
         let words = pointers.chain([0]).chain(auxiliary.as_flattened().iter().copied());
-        for (slot, word) in table.chunks_exact_mut(8).zip(words) {
-            slot.copy_from_slice(&word.to_ne_bytes());
+        for (slot, word) in table.as_chunks_mut().0.iter_mut().zip(words) {
+            *slot = word.to_ne_bytes();
         }
         Some(Self(table.as_mut_ptr().cast()))
     }

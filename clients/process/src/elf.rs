@@ -70,7 +70,8 @@ impl Elf {
                     }
                     this.extent.end = whole.end;
                     let flags = header.p_flags.get(LE);
-                    let (writable, executable) = (flags.contains(elf::PF_W), flags.contains(elf::PF_X));
+                    let (writable, executable) =
+                        (flags.contains(elf::PF_W), flags.contains(elf::PF_X));
                     let offset = header.p_offset.get(LE);
                     this.segments.push(Segment { span, offset, writable, executable });
                 }
@@ -86,7 +87,8 @@ impl Elf {
         }
         let dynamic = this.dynamic.start..this.dynamic.end.min(span(this.dynamic.start, MIB).end);
         let dynamic: Vec<u64> = words(&this.read(memory, dynamic).unwrap_or_default()).collect();
-        let tags = dynamic.as_chunks().0.iter().map(|&[tag, value]| (DynamicTag(tag as i64), value));
+        let tags =
+            dynamic.as_chunks().0.iter().map(|&[tag, value]| (DynamicTag(tag as i64), value));
         this.tags = tags.take_while(|&(tag, _)| tag != elf::DT_NULL).collect();
         Some(this)
     }

@@ -380,7 +380,7 @@ mod tests {
                 Err::<(), _>(Error::Stopped)
             })
         });
-        assert!(matches!(abandoned, Err(Error::Stopped)));
+        std::assert_matches!(abandoned, Err(Error::Stopped));
         poll(Duration::from_secs(60), || (field("SigBlk") == mask).then_some(())).unwrap();
         echo();
         let slack = target.borrow(|thread| thread.call(Call::control(libc::PR_GET_TIMERSLACK, 0)));

@@ -183,7 +183,7 @@ fn without_a_build_id_all_the_code_is_the_key() {
     let mut process = Process::new();
     process.modules.iter_mut().for_each(|module| module.build_id.clear());
     let saved = process.saved();
-    assert!(matches!(saved.parts()[0].key, Key::Code { size: 0x1000, .. }));
+    std::assert_matches!(saved.parts()[0].key, Key::Code { size: 0x1000, .. });
     assert_eq!(saved.bind(&process.program()).unwrap().profile, profile(&process.modules, 1));
     process.memory[0][0x1800] = 0x90;
     refused(saved.bind(&process.program()), "stale: it is of app with code hash");

@@ -109,7 +109,7 @@ fn every_truncation_and_every_changed_byte_is_refused() {
         let events = events(rng, 5, &walk);
         let bytes = written(&events, method);
         for at in 0..bytes.len() {
-            assert!(matches!(refusal(&bytes[..at]), Some(Error::Truncated)), "{seed}: {at}");
+            std::assert_matches!(refusal(&bytes[..at]), Some(Error::Truncated), "{seed}: {at}");
             let mut changed = bytes.clone();
             changed[at] ^= 1 << rng.u8(..8);
             // Some bits of a DEFLATE stream mean nothing.
@@ -119,7 +119,7 @@ fn every_truncation_and_every_changed_byte_is_refused() {
             }
         }
         assert!(refusal(&[&bytes[..], &[0]].concat()).is_some());
-        assert!(matches!(refusal(&bytes.repeat(2)), Some(Error::Corrupt(_))));
+        std::assert_matches!(refusal(&bytes.repeat(2)), Some(Error::Corrupt(_)));
     }
 }
 
@@ -136,17 +136,17 @@ fn random_steps_are_refused() {
 
 #[test]
 fn other_files_and_newer_traces_are_named() {
-    assert!(matches!(refusal(b"\x7fELF"), Some(Error::Foreign)));
+    std::assert_matches!(refusal(b"\x7fELF"), Some(Error::Foreign));
     let mut bytes = written(&[], Compression::None);
     bytes[8] += 1;
-    assert!(matches!(refusal(&bytes), Some(Error::Newer(version)) if version == VERSION + 1));
+    std::assert_matches!(refusal(&bytes), Some(Error::Newer(version)) if version == VERSION + 1);
 }
 
 #[test]
 fn impossible_events_are_refused_despite_a_right_checksum() {
     let run = Event::Run { thread: 0, blocks: &[0, 1] };
     for events in [&[block(0, 1), run][..], &[block(0, 0)], &[block(u64::MAX, 1)]] {
-        assert!(matches!(refusal(&written(events, Compression::None)), Some(Error::Corrupt(_))));
+        std::assert_matches!(refusal(&written(events, Compression::None)), Some(Error::Corrupt(_)));
     }
 }
 

@@ -119,7 +119,7 @@ impl Follower<'_> {
             let new = tree::children(pid).into_iter().filter(|&child| known.insert(child));
             let id = |child| tree::worker_of(&parent, child).map(|stat| Id::of(&stat));
             if let Some(worker) = new.filter_map(id).next() {
-                return Some(worker).filter(|_| self.parent.is_alive());
+                return self.parent.is_alive().then_some(worker);
             }
             std::thread::sleep(
                 (start.elapsed() / 16).clamp(Duration::from_micros(100), Duration::from_millis(5)),

@@ -32,12 +32,12 @@ pub(crate) fn emit(
     for (position, &node) in order.iter().enumerate() {
         lowering.asm.bind(lowering.labels[node]);
         let body = traces.nodes[node].body.clone();
-        for index in body.start..=body.end {
+        for (index, insn) in cfg.insns.iter().enumerate().take(body.end + 1).skip(body.start) {
             if sites.contains(&(node, index)) {
-                entrances.push((&cfg.insns[index], lowering.asm.here()));
+                entrances.push((insn, lowering.asm.here()));
             }
             if index < body.end {
-                lowering.plain(&cfg.insns[index]);
+                lowering.plain(insn);
             }
         }
         ends.push(lowering.asm.here());

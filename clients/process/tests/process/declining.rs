@@ -21,14 +21,14 @@ fn open_names_the_cause() {
     let target = subject.target();
     assert_eq!(target.name(), "process-subject");
     let thread = target.threads().unwrap()[1];
-    assert!(matches!(Target::open(thread), Err(Error::Thread { .. })));
+    std::assert_matches!(Target::open(thread).err(), Some(Error::Thread { .. }));
     for pid in [0, -1, i32::MAX] {
-        assert!(matches!(Target::open(pid), Err(Error::NoSuchProcess(_))));
+        std::assert_matches!(Target::open(pid).err(), Some(Error::NoSuchProcess(_)));
     }
     subject.child.kill().unwrap();
     eventually("it is gone", || matches!(Target::open(subject.pid()), Err(Error::Exited)));
     eventually("its last thread is gone", || !target.is_alive());
-    assert!(matches!(target.modules(), Err(Error::Exited)));
+    std::assert_matches!(target.modules(), Err(Error::Exited));
 }
 
 #[test]
@@ -38,8 +38,8 @@ fn the_program_after_an_exec_is_not_the_target() {
     let id = subject.optimize(&target);
     subject.ask("exec");
     assert!(!target.is_alive());
-    assert!(matches!(target.activate(&[id]), Err(Error::Exited)));
-    assert!(matches!(target.pause(|_| Ok(())), Err(Error::Exited)));
+    std::assert_matches!(target.activate(&[id]), Err(Error::Exited));
+    std::assert_matches!(target.pause(|_| Ok(())), Err(Error::Exited));
     assert_eq!(subject.target().images().unwrap(), []);
 }
 
@@ -67,7 +67,7 @@ fn runtimes_and_rival_lookups_are_not_even_given_a_ledger() {
         let maps = subject.proc("maps");
         assert_declined(&mut subject, reason);
         assert!(subject.target().check_passively().unwrap_err().0.contains(reason));
-        assert!(matches!(subject.target().set_report(b"no"), Err(Error::Declined(_))));
+        std::assert_matches!(subject.target().set_report(b"no"), Err(Error::Declined(_)));
         assert_eq!(subject.proc("maps"), maps);
     }
 }

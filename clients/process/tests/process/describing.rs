@@ -39,7 +39,7 @@ fn modules_are_described() {
     assert_eq!(main.build_id.len(), 20);
     assert_eq!(main.function_at(relay + 3), Some(&(relay..relay + 17)));
     assert!(main.code.iter().any(|code| code.contains(&relay)));
-    assert!(matches!(&main.pinned[..], [at] if at.start < critical && at.end == critical + 20));
+    std::assert_matches!(&main.pinned[..], [at] if at.start < critical && at.end == critical + 20);
     assert!(!main.constants.is_empty());
     // Those of dlopen, dlmopen, dlsym and dl_iterate_phdr.
     assert_eq!(main.caller_sensitive_slots.len(), 4);

@@ -137,15 +137,15 @@ fn bad_images_change_nothing() {
     let (target, original) = (subject.target(), subject.code());
     let good = marking_image(&target, subject.address("sites"), 3);
     let huge = Image { code: vec![0; 33 << 20], ..good.clone() };
-    assert!(matches!(target.load(&huge), Err(Error::Full(_))));
+    std::assert_matches!(target.load(&huge), Err(Error::Full(_)));
     let mut torn = good.clone();
     torn.redirects[0].at = torn.redirects[0].at + 4094;
-    assert!(matches!(target.load(&torn), Err(Error::Invalid(_))));
+    std::assert_matches!(target.load(&torn), Err(Error::Invalid(_)));
     let mut stale = good.clone();
     stale.redirects[2].replaced[1] ^= 1;
     let stale = target.load(&stale).unwrap();
-    assert!(matches!(target.activate(&[stale]), Err(Error::CodeChanged(_))));
-    assert!(matches!(target.load(&good), Err(Error::Invalid(_))), "its place is taken");
+    std::assert_matches!(target.activate(&[stale]), Err(Error::CodeChanged(_)));
+    std::assert_matches!(target.load(&good), Err(Error::Invalid(_)), "its place is taken");
     assert!(subject.code() == original);
 }
 
@@ -215,7 +215,7 @@ fn undo_removes_a_counting_copy() {
     target.release(area.data.clone()).unwrap();
     assert_eq!(target.added_bytes().unwrap(), before - 4096);
     assert_eq!(subject.target().counting_areas().unwrap()[0], area);
-    assert!(matches!(target.write_added(area.unwind.end, &[0]), Err(Error::Invalid(_))));
+    std::assert_matches!(target.write_added(area.unwind.end, &[0]), Err(Error::Invalid(_)));
 }
 
 #[test]
@@ -277,5 +277,5 @@ fn a_damaged_ledger_gives_errors_and_no_panic() {
     }
     assert!(refusals > 20, "{refusals}");
     memory.write_all_at(&[9], ledger + 16).unwrap();
-    assert!(matches!(subject.target().undo(), Err(Error::LedgerVersion(9))));
+    std::assert_matches!(subject.target().undo(), Err(Error::LedgerVersion(9)));
 }

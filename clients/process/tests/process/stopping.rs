@@ -144,7 +144,7 @@ fn an_exec_during_a_pause_neither_hangs_nor_is_patched() {
                 break error;
             }
         };
-        assert!(matches!(error, Error::Exited), "{error}");
+        std::assert_matches!(error, Error::Exited, "{error}");
         subject.answer();
         assert_eq!(subject.ask("marked"), 0);
     }

@@ -51,8 +51,8 @@ fn the_lock_lasts_as_long_as_its_holder() {
     let target = subject.target();
     let controller = start_controller(&mut subject, true);
     assert!(target.is_locked());
-    assert!(matches!(target.lock(), Err(Error::Busy(_))));
-    assert!(matches!(target.lock_within(Duration::from_millis(20)), Err(Error::Busy(_))));
+    std::assert_matches!(target.lock(), Err(Error::Busy(_)));
+    std::assert_matches!(target.lock_within(Duration::from_millis(20)), Err(Error::Busy(_)));
     drop(controller);
     assert!(!target.is_locked());
     target.lock().unwrap();

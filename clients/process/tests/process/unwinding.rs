@@ -46,6 +46,16 @@ fn fixed_address_executable() {
     throws_through_the_copy("throw 1", &mut Command::new(program("no-pie", &["-no-pie"])));
 }
 
+/// Debian's libgcc uses `_dl_find_object`.
+#[test]
+fn unwinder_that_finds_objects() {
+    let libgcc = "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1";
+    throws_through_the_copy(
+        "throw 1",
+        Command::new(program("subject", &[])).env("LD_PRELOAD", libgcc),
+    );
+}
+
 /// conda-forge builds libgcc for an old glibc, so it uses `dl_iterate_phdr`.
 #[test]
 fn unwinder_that_iterates() {
@@ -61,7 +71,9 @@ fn unwinder_that_iterates() {
 
 #[test]
 fn unwinder_loaded_later_or_in_another_namespace() {
-    let flags = ["-DVERSION=1", "-DTHROWS", "-static-libgcc", "-static-libstdc++"];
+    // Debian's, since one that iterates is declined in another namespace.
+    let unwinder = "-Wl,-u,_Unwind_RaiseException,/usr/lib/gcc/x86_64-linux-gnu/12/libgcc_eh.a";
+    let flags = ["-DVERSION=1", "-DTHROWS", unwinder, "-static-libgcc", "-static-libstdc++"];
     let plugin = plugin("throws.so", &flags);
     let mut subject = Subject::start();
     install(&mut subject);

@@ -179,7 +179,9 @@ fn unwind_rules(image: &Image) -> Vec<[Vec<u8>; 2]> {
             EhFrame::cie_from_offset,
         );
         [X86_64::RA, X86_64::RSP].map(|register| match row.as_ref().unwrap().register(register) {
-            Some(RegisterRule::ValExpression(expression)) => expression.get(&frames).unwrap().0.to_vec(),
+            Some(RegisterRule::ValExpression(expression)) => {
+                expression.get(&frames).unwrap().0.to_vec()
+            }
             rule => panic!("{rule:?}"),
         })
     };

@@ -16,7 +16,7 @@ struct Subject {
 macro_rules! assert_refused {
     ($subject:expr, $cause:pat) => {
         let objection = $subject.case.verify(&$subject.image).unwrap_err();
-        assert!(matches!(objection.cause, $cause), "{objection}");
+        std::assert_matches!(objection.cause, $cause, "{objection}");
     };
 }
 
