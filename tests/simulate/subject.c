@@ -9,7 +9,7 @@
 #define APART __attribute__((noipa))
 typedef long (*Step)(long);
 
-static _Alignas(4096) char text[256] = "1234567 and some more words", copy[256];
+static alignas(4096) char text[256] = "1234567 and some more words", copy[256];
 static int numbers[6];
 static volatile long sink;
 static jmp_buf landing;
@@ -70,8 +70,8 @@ APART static long library(int i) {
     for (int n = 0; n < 6; n++) numbers[n] = 100000 + n * 5;
     int key = 100000 + i % 30;
     void *(*volatile search)(const void *, const void *, size_t, size_t, __compar_fn_t) = bsearch;
-    long found = search(&key, numbers, 6, sizeof key, compare) != NULL;
-    return found + strlen(copy) + strtol(text + i % 4, NULL, 10) + (strchr(text, 'a' + i % 26) != 0);
+    long found = search(&key, numbers, 6, sizeof key, compare) != nullptr;
+    return found + strlen(copy) + strtol(text + i % 4, nullptr, 10) + (strchr(text, 'a' + i % 26) != 0);
 }
 
 APART static void work(int rounds, int late) {

@@ -95,13 +95,13 @@ static void watch(char *arguments) {
         do {
             struct itimerspec delay = {.it_value.tv_nsec = nanoseconds *= 2};
             sampled_pc = 0;
-            CHECK(timer_settime(timer, 0, &delay, NULL) == 0);
+            CHECK(timer_settime(timer, 0, &delay, nullptr) == 0);
         } while (sampled_pc && nanoseconds < 10000000);
         while (!sampled_pc) run_round(&usual);
         for (size_t at = 0; at + 1 < count; at += 2)
             inside += bounds[at] <= sampled_pc && sampled_pc < bounds[at + 1];
     }
-    CHECK(timer_delete(timer) == 0 && sigaction(SAMPLE_SIGNAL, &old, NULL) == 0);
+    CHECK(timer_delete(timer) == 0 && sigaction(SAMPLE_SIGNAL, &old, nullptr) == 0);
     dprintf(1, "ready %d %d\n", inside, SAMPLES);
 }
 

@@ -15,9 +15,9 @@ static void on_overflow(int number) {
 
 void setup(void) {
     CHECK(setrlimit(RLIMIT_STACK, &(struct rlimit){1 << 20, 1 << 20}) == 0);
-    CHECK(sigaltstack(&(stack_t){.ss_sp = spare, .ss_size = sizeof spare}, NULL) == 0);
+    CHECK(sigaltstack(&(stack_t){.ss_sp = spare, .ss_size = sizeof spare}, nullptr) == 0);
     struct sigaction action = {.sa_handler = on_overflow, .sa_flags = SA_ONSTACK};
-    CHECK(sigaction(SIGSEGV, &action, NULL) == 0);
+    CHECK(sigaction(SIGSEGV, &action, nullptr) == 0);
 }
 
 OPAQUE uint64_t descend(uint64_t depth) {

@@ -25,11 +25,11 @@ OPAQUE void *outer(void *rare) {
 }
 
 uint64_t step(uint64_t i, unsigned rare) {
-    if (!rare) return i + (uintptr_t)outer(NULL);
+    if (!rare) return i + (uintptr_t)outer(nullptr);
     pthread_t thread;
     void *result;
     trail = 0;
-    CHECK(pthread_create(&thread, NULL, outer, (void *)(uintptr_t)rare) == 0);
+    CHECK(pthread_create(&thread, nullptr, outer, (void *)(uintptr_t)rare) == 0);
     if (rare % 2 == 0) CHECK(pthread_cancel(thread) == 0);
     CHECK(pthread_join(thread, &result) == 0 && trail == mix(mix(0, 1), 2));
     return (uintptr_t)result;

@@ -16,11 +16,11 @@ OPAQUE uint64_t spin(uint64_t value, uint64_t turns) {
 static uint64_t (*volatile may_throw)(uint64_t, uint64_t) = spin;
 
 static void *victim(void *unused) {
-    pthread_cleanup_push(clean, NULL);
-    pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+    pthread_cleanup_push(clean, nullptr);
+    pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, nullptr);
     may_throw(1, UINT64_MAX);
     pthread_cleanup_pop(0);
-    return NULL;
+    return nullptr;
 }
 
 uint64_t step(uint64_t i, unsigned rare) {
@@ -28,7 +28,7 @@ uint64_t step(uint64_t i, unsigned rare) {
     pthread_t thread;
     void *result;
     spinning = cleaned = 0;
-    CHECK(pthread_create(&thread, NULL, victim, NULL) == 0);
+    CHECK(pthread_create(&thread, nullptr, victim, nullptr) == 0);
     while (!spinning) usleep(50);
     CHECK(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0);
     CHECK(result == PTHREAD_CANCELED && cleaned);

@@ -6,7 +6,7 @@ uint64_t step(uint64_t i, unsigned rare) {
     static void *const labels[] = {&&add, &&scramble, &&invert, &&compare, &&stop};
     static const unsigned char usual[] = {0, 1, 0, 0, 1, 4}, unusual[] = {0, 2, 1, 3, 0, 2, 4};
     const unsigned char *next = rare ? unusual : usual;
-    void *volatile remembered = NULL;
+    void *volatile remembered = nullptr;
     goto *labels[*next++];
 add:
     i += 0x12345;

@@ -22,7 +22,7 @@ void setup(void) { CHECK(plugin = dlsym(first = dlopen("liba.so", RTLD_NOW), "pl
 uint64_t step(uint64_t i, unsigned rare) {
     if (rare && first) {
         CHECK(dlclose(first) == 0 && (plugin = dlsym(dlopen("libb.so", RTLD_NOW), "plugin")));
-        first = NULL;
+        first = nullptr;
     }
     return plugin(ordinary(i)) + 1;
 }

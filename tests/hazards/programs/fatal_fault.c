@@ -4,6 +4,6 @@
 
 uint64_t step(uint64_t i, unsigned rare) {
     static uint64_t cell = 5;
-    static uint64_t *volatile pointers[] = {&cell, NULL};
+    static uint64_t *volatile pointers[] = {&cell, nullptr};
     return ordinary(i) + *pointers[rare / LAST];
 }

@@ -18,10 +18,10 @@ static void on_fault(int number, siginfo_t *info, void *context) {
 
 void setup(void) {
     struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO};
-    CHECK(sigaction(SIGSEGV, &action, NULL) == 0);
+    CHECK(sigaction(SIGSEGV, &action, nullptr) == 0);
 }
 
 uint64_t step(uint64_t i, unsigned rare) {
-    static const uint64_t cell = 5, *volatile const pointers[] = {&cell, NULL};
+    static const uint64_t cell = 5, *volatile const pointers[] = {&cell, nullptr};
     return ordinary(try_load(pointers[rare % 2]) + i) + 1;
 }

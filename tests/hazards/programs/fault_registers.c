@@ -26,10 +26,10 @@ static void on_fault(int number, siginfo_t *info, void *context) {
 
 void setup(void) {
     struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO};
-    CHECK(sigaction(SIGSEGV, &action, NULL) == 0);
+    CHECK(sigaction(SIGSEGV, &action, nullptr) == 0);
 }
 
 uint64_t step(uint64_t i, unsigned rare) {
-    static void *volatile const slots[] = {&function, NULL};
+    static void *volatile const slots[] = {&function, nullptr};
     return mix(by_call(i, slots[rare % 2]), by_jump(i, slots[rare / 2 % 2]));
 }

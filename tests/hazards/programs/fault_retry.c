@@ -16,10 +16,10 @@ static void on_fault(int number, siginfo_t *info, void *context) {
 }
 
 void setup(void) {
-    page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    page = mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     page->function = ordinary;
     struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO};
-    CHECK(sigaction(SIGSEGV, &action, NULL) == 0);
+    CHECK(sigaction(SIGSEGV, &action, nullptr) == 0);
 }
 
 OPAQUE uint64_t store(uint64_t i) { return page->cell = i * 0x777; }

@@ -14,7 +14,7 @@ static void generate(unsigned char addend) {
 }
 
 void setup(void) {
-    stub = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    stub = mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     generate(1);
 }
 

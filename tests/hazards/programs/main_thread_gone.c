@@ -7,8 +7,8 @@ static void *run(void *body) { exit(((int (*)(void))body)()); }
 
 int host(int (*body)(void)) {
     pthread_t thread;
-    CHECK(pthread_create(&thread, NULL, run, body) == 0);
-    pthread_exit(NULL);
+    CHECK(pthread_create(&thread, nullptr, run, body) == 0);
+    pthread_exit(nullptr);
 }
 
 uint64_t step(uint64_t i, unsigned rare) { return ordinary(i + rare); }

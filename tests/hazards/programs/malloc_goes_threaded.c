@@ -19,8 +19,8 @@ uint64_t step(uint64_t i, unsigned rare) {
     if (!rare) return churn(i);
     pthread_t thread;
     void *theirs;
-    CHECK(pthread_create(&thread, NULL, rival, NULL) == 0);
-    void *ours = rival(NULL);
+    CHECK(pthread_create(&thread, nullptr, rival, nullptr) == 0);
+    void *ours = rival(nullptr);
     CHECK(pthread_join(thread, &theirs) == 0 && ours == theirs);
     return (uintptr_t)ours;
 }

@@ -21,7 +21,7 @@ static uint64_t entries(const char *path) {
 
 uint64_t step(uint64_t i, unsigned rare) {
     switch (rare) {
-    case 1: return waitpid(-1, NULL, WNOHANG | __WALL) == -1 && errno == ECHILD;
+    case 1: return waitpid(-1, nullptr, WNOHANG | __WALL) == -1 && errno == ECHILD;
     case 2: return child_signals;
     case 3: return entries("/proc/self/task");
     case 4: return entries("/proc/self/fd");

@@ -22,7 +22,7 @@ uint64_t step(uint64_t i, unsigned rare) {
     case 2: return contents("/proc/self/comm");
     case 3: return contents("/proc/self/cmdline");
     case 4: return mix_text(0, (char *)getauxval(AT_EXECFN));
-    case 5: return dlopen("$ORIGIN/liba.so", RTLD_NOW) != NULL;
+    case 5: return dlopen("$ORIGIN/liba.so", RTLD_NOW) != nullptr;
     default: return mix_text(0, program_invocation_name);
     }
 }

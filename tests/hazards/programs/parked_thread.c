@@ -17,14 +17,14 @@ OPAQUE uint64_t inner(uint64_t value, void (*wait)(void)) {
 
 OPAQUE uint64_t outer(uint64_t value, void (*wait)(void)) { return inner(value + 0x12345, wait) + 1; }
 
-_Noreturn static void *sleeper(void *unused) {
+[[noreturn]] static void *sleeper(void *unused) {
     for (;;) answer = outer(1, park);
 }
 
 void setup(void) {
     pthread_t thread;
     CHECK(sem_init(&go, 0, 0) == 0 && sem_init(&done, 0, 0) == 0);
-    CHECK(pthread_create(&thread, NULL, sleeper, NULL) == 0 && sem_wait(&done) == 0);
+    CHECK(pthread_create(&thread, nullptr, sleeper, nullptr) == 0 && sem_wait(&done) == 0);
 }
 
 uint64_t step(uint64_t i, unsigned rare) {

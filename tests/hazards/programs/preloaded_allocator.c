@@ -13,7 +13,7 @@ struct header { void *base; size_t size, magic; };
 
 void *memalign(size_t alignment, size_t size) {
     char *base = __libc_malloc(size + alignment + 32);
-    if (!base) return NULL;
+    if (!base) return nullptr;
     struct header *block = (void *)(((uintptr_t)base + 32 + alignment - 1) & -alignment);
     block[-1] = (struct header){base, size, MAGIC};
     return block;

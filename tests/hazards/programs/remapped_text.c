@@ -8,7 +8,7 @@ extern char _init[], etext[];
 void setup(void) {
     char *start = (char *)((uintptr_t)_init & -4096);
     size_t size = (etext - start + 4095) & -4096;
-    char *copy = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *copy = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     memcpy(copy, start, size);
     CHECK(mprotect(copy, size, PROT_READ | PROT_EXEC) == 0);
     CHECK(mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, start) == start);
@@ -16,5 +16,5 @@ void setup(void) {
 
 uint64_t step(uint64_t i, unsigned rare) {
     const char *volatile text = rare ? "-0x7f" : "1234567890123";
-    return ordinary(i) + strtoul(text, NULL, 0);
+    return ordinary(i) + strtoul(text, nullptr, 0);
 }

@@ -34,7 +34,7 @@ uint64_t step(uint64_t i, unsigned rare) {
     do {
         if (attempts) {
             released = 0;
-            setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 1000}}, NULL);
+            setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 1000}}, nullptr);
         }
         was_aborted = aborted(area);
         while (!released) {}

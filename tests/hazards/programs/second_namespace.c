@@ -4,7 +4,7 @@
 #include "hazard.h"
 
 #ifdef LIBRARY_a
-uint64_t parse(const char *text, int base) { return strtoul(text, NULL, base) + 1; }
+uint64_t parse(const char *text, int base) { return strtoul(text, nullptr, base) + 1; }
 #else
 #include <dlfcn.h>
 
@@ -14,6 +14,6 @@ void setup(void) { CHECK(parse = dlsym(dlmopen(LM_ID_NEWLM, "liba.so", RTLD_NOW)
 
 uint64_t step(uint64_t i, unsigned rare) {
     const char *volatile text = rare ? "  -0x7f" : "12345";
-    return mix(parse(text, rare ? 0 : 10), strtoul(text, NULL, 16)) + ordinary(i);
+    return mix(parse(text, rare ? 0 : 10), strtoul(text, nullptr, 16)) + ordinary(i);
 }
 #endif

@@ -14,7 +14,7 @@ OPAQUE void count(unsigned times) {
 static void *rival(void *unused) {
     open_gate = 1;
     count(20000);
-    return NULL;
+    return nullptr;
 }
 
 uint64_t step(uint64_t i, unsigned rare) {
@@ -22,9 +22,9 @@ uint64_t step(uint64_t i, unsigned rare) {
     total = i;
     if (rare == 1) {
         open_gate = 0;
-        CHECK(pthread_create(&thread, NULL, rival, NULL) == 0);
+        CHECK(pthread_create(&thread, nullptr, rival, nullptr) == 0);
     }
     count(rare == 1 ? 20000 : 3);
-    if (rare == 1) CHECK(pthread_join(thread, NULL) == 0);
+    if (rare == 1) CHECK(pthread_join(thread, nullptr) == 0);
     return total;
 }

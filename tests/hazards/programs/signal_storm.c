@@ -13,7 +13,7 @@ static void on_tick(int number) {
 void setup(void) {
     expected = ordinary(7);
     signal(SIGALRM, on_tick);
-    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL) == 0);
+    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, nullptr) == 0);
 }
 
 uint64_t step(uint64_t i, unsigned rare) {

@@ -15,7 +15,7 @@ static uint64_t round_trip(int value) {
 void setup(void) {
     sigset_t wanted;
     sigemptyset(&wanted), sigaddset(&wanted, SIGUSR1);
-    CHECK(sigprocmask(SIG_BLOCK, &wanted, NULL) == 0);
+    CHECK(sigprocmask(SIG_BLOCK, &wanted, nullptr) == 0);
     CHECK((descriptor = signalfd(-1, &wanted, SFD_CLOEXEC)) >= 0);
     CHECK(round_trip(5) == mix(SIGUSR1, 5));
 }

@@ -20,8 +20,8 @@ static uint64_t round_trip(int number) {
 void setup(void) {
     pthread_t thread;
     sigaddset(&wanted, SIGTERM), sigaddset(&wanted, SIGHUP), sigaddset(&wanted, SIGUSR2);
-    CHECK(pthread_sigmask(SIG_BLOCK, &wanted, NULL) == 0 && sem_init(&arrived, 0, 0) == 0);
-    CHECK(pthread_create(&thread, NULL, collect, NULL) == 0 && round_trip(SIGHUP) == SIGHUP);
+    CHECK(pthread_sigmask(SIG_BLOCK, &wanted, nullptr) == 0 && sem_init(&arrived, 0, 0) == 0);
+    CHECK(pthread_create(&thread, nullptr, collect, nullptr) == 0 && round_trip(SIGHUP) == SIGHUP);
 }
 
 uint64_t step(uint64_t i, unsigned rare) {

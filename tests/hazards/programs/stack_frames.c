@@ -18,7 +18,7 @@ OPAQUE uint64_t variadic(int count, ...) {
 }
 
 OPAQUE uint64_t dynamic(size_t size) {
-    _Alignas(64) volatile char aligned[64];
+    alignas(64) volatile char aligned[64];
     volatile char *bytes = alloca(size + 1);
     bytes[size] = aligned[0] = size;
     volatile uintptr_t address = (uintptr_t)aligned;

@@ -37,9 +37,9 @@ OPAQUE void *swap_all(void *value) {
 
 uint64_t step(uint64_t i, unsigned rare) {
     pthread_t thread;
-    void *fresh = NULL;
+    void *fresh = nullptr;
     swap_all((void *)i);
-    if (rare) CHECK(!pthread_create(&thread, NULL, swap_all, NULL) && !pthread_join(thread, &fresh));
-    return mix((uintptr_t)swap_all(NULL), (uintptr_t)fresh);
+    if (rare) CHECK(!pthread_create(&thread, nullptr, swap_all, nullptr) && !pthread_join(thread, &fresh));
+    return mix((uintptr_t)swap_all(nullptr), (uintptr_t)fresh);
 }
 #endif

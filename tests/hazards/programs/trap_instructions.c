@@ -12,7 +12,7 @@ static void on_trap(int number, siginfo_t *info, void *context) {
 
 void setup(void) {
     struct sigaction action = {.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO};
-    CHECK(sigaction(SIGILL, &action, NULL) == 0 && sigaction(SIGTRAP, &action, NULL) == 0);
+    CHECK(sigaction(SIGILL, &action, nullptr) == 0 && sigaction(SIGTRAP, &action, nullptr) == 0);
 }
 
 uint64_t step(uint64_t i, unsigned rare) {

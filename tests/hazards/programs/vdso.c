@@ -10,6 +10,6 @@ uint64_t step(uint64_t i, unsigned rare) {
     CHECK(clock_gettime(clock, &before) == 0);
     for (int turn = 0; turn < 5; turn++) i = ordinary(i);
     CHECK(clock_gettime(clock, &after) == 0 && after.tv_sec >= before.tv_sec);
-    CHECK(time(NULL) > 1000000000 && sched_getcpu() >= 0);
+    CHECK(time(nullptr) > 1000000000 && sched_getcpu() >= 0);
     return i;
 }

@@ -18,7 +18,7 @@ static void *sleeper(void *which) {
     case 0: epoll_wait(epoll_create1(0), &event, 1, -1); break;
     case 1: epoll_wait(epoll_create1(0), &event, 1, 900000); break;
     case 2: epoll_pwait(epoll_create1(0), &event, 1, -1, &never); break;
-    case 3: sigtimedwait(&never, NULL, &(struct timespec){900}); break;
+    case 3: sigtimedwait(&never, nullptr, &(struct timespec){900}); break;
     case 4: recv(ends[0], &byte, 1, 0); break;
     }
     dprintf(2, "wait %d ended: %m\n", (int)(uintptr_t)which);
@@ -28,7 +28,7 @@ static void *sleeper(void *which) {
 void setup(void) {
     pthread_t thread;
     for (uintptr_t which = 0; which < 5; which++)
-        CHECK(pthread_create(&thread, NULL, sleeper, (void *)which) == 0);
+        CHECK(pthread_create(&thread, nullptr, sleeper, (void *)which) == 0);
 }
 
 uint64_t step(uint64_t i, unsigned rare) { return ordinary(i + rare); }

@@ -13,9 +13,9 @@ static void *sleeper(void *which) {
     switch ((uintptr_t)which) {
     case 0: CHECK(read(ends[0], &byte, 1) <= 0); break;
     case 1: poll(&(struct pollfd){ends[0], POLLIN}, 1, 900000); break;
-    case 2: select(0, NULL, NULL, NULL, &(struct timeval){900}); break;
-    case 3: nanosleep(&(struct timespec){900}, NULL); break;
-    case 4: sem_timedwait(&never, &(struct timespec){time(NULL) + 900}); break;
+    case 2: select(0, nullptr, nullptr, nullptr, &(struct timeval){900}); break;
+    case 3: nanosleep(&(struct timespec){900}, nullptr); break;
+    case 4: sem_timedwait(&never, &(struct timespec){time(nullptr) + 900}); break;
     case 5: pause(); break;
     }
     dprintf(2, "wait %d ended: %m\n", (int)(uintptr_t)which);
@@ -25,7 +25,7 @@ static void *sleeper(void *which) {
 void setup(void) {
     pthread_t thread;
     for (uintptr_t which = 0; which < 6; which++)
-        CHECK(pthread_create(&thread, NULL, sleeper, (void *)which) == 0);
+        CHECK(pthread_create(&thread, nullptr, sleeper, (void *)which) == 0);
 }
 
 uint64_t step(uint64_t i, unsigned rare) { return ordinary(i + rare); }

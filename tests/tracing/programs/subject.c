@@ -16,13 +16,13 @@ static void spin(long rounds) { __asm__ volatile("1: dec %0; jnz 1b" : "+r"(roun
 
 static void *spinner(void *rounds) {
   spin((long)rounds);
-  return NULL;
+  return nullptr;
 }
 
 static int threads(long rounds) {
   pthread_t all[4];
-  for (int i = 0; i < 4; i++) pthread_create(&all[i], NULL, spinner, (void *)rounds);
-  for (int i = 0; i < 4; i++) pthread_join(all[i], NULL);
+  for (int i = 0; i < 4; i++) pthread_create(&all[i], nullptr, spinner, (void *)rounds);
+  for (int i = 0; i < 4; i++) pthread_join(all[i], nullptr);
   return 0;
 }
 
@@ -38,7 +38,7 @@ static void count(int number) {
 static int signals(void) {
   signal(SIGUSR1, count), signal(SIGSEGV, count), signal(SIGALRM, count);
   for (int i = 0; i < 5; i++) raise(SIGUSR1);
-  guarded = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  guarded = mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   *(volatile char *)guarded = 1;
   for (int expected = 7; expected <= 200; expected++) {
     ualarm(300, 0);
@@ -53,7 +53,7 @@ static int children(long rounds) {
   int forked, spawned;
   if (child == 0) spin(rounds), exit(3);
   waitpid(child, &forked, 0);
-  posix_spawnp(&child, "sh", NULL, NULL, (char *[]){"sh", "-c", "exit 4", NULL}, environ);
+  posix_spawnp(&child, "sh", nullptr, nullptr, (char *[]){"sh", "-c", "exit 4", nullptr}, environ);
   waitpid(child, &spawned, 0);
   printf("%d %d\n", WEXITSTATUS(forked), WEXITSTATUS(spawned));
   return 0;
@@ -61,7 +61,7 @@ static int children(long rounds) {
 
 /* Code that is replaced at the same address. */
 static int generated(void) {
-  char *code = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  char *code = mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   for (int nops = 1; nops <= 2; nops++) {
     mprotect(code, 4096, PROT_READ | PROT_WRITE);
     memset(code, 0x90, 100 * nops), code[100 * nops] = 0xc3;
@@ -101,8 +101,8 @@ static int server(void) {
   pthread_t worker;
   int number;
   sigemptyset(&stop), sigaddset(&stop, SIGTERM);
-  pthread_sigmask(SIG_BLOCK, &stop, NULL);
-  pthread_create(&worker, NULL, serve, NULL);
+  pthread_sigmask(SIG_BLOCK, &stop, nullptr);
+  pthread_create(&worker, nullptr, serve, nullptr);
   sigwait(&stop, &number);
   _exit(42);
 }
@@ -118,9 +118,9 @@ int main(int count, char **words) {
   if (!strcmp(name, "forward")) return forward(rounds);
   if (!strcmp(name, "registers")) return registers(rounds);
   if (!strcmp(name, "server")) return server();
-  if (!strcmp(name, "exec")) return execlp("echo", "echo", "next", NULL);
-  if (!strcmp(name, "failed-exec")) return execl("/", "/", NULL), spin(rounds), 0;
-  if (!strcmp(name, "last-thread")) pthread_exit(NULL);
+  if (!strcmp(name, "exec")) return execlp("echo", "echo", "next", nullptr);
+  if (!strcmp(name, "failed-exec")) return execl("/", "/", nullptr), spin(rounds), 0;
+  if (!strcmp(name, "last-thread")) pthread_exit(nullptr);
   if (!strcmp(name, "crash")) __builtin_trap();
   return 2;
 }

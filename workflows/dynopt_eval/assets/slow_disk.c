@@ -27,7 +27,7 @@ static void queue(void) {
     do done = (before > now ? before : now) + service_time;
     while (!atomic_compare_exchange_weak(&free_at, &before, done));
     time = (struct timespec){done / SECOND, done % SECOND};
-    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL) == EINTR) {}
+    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, nullptr) == EINTR) {}
 }
 
 #define QUEUED(type, name, parameters, arguments)                     \
