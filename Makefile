@@ -36,17 +36,18 @@ data: setup ## copy the samples in results/ to data/current, and redraw its figu
 test: setup-test build ## run the linters and every test
 	@scripts/test
 
-# Tests need every crate compiled again, to unwind. These are slow to optimize, and run little.
-UNOPTIMIZED := dynopt-cli clap_builder regex-syntax toml
+# Tests need every crate compiled again, to unwind. Only these run long enough to repay optimizing.
+OPTIMIZED := dynopt-optimizer dynopt-verifier iced-x86
 test-rust:
-	$(CARGO) test $(CARGO_FLAGS) $(UNOPTIMIZED:%=--config profile.release.package.%.opt-level=0)
+	$(COMPILE) test $(CARGO_FLAGS) --config profile.release.opt-level=0 \
+	    $(OPTIMIZED:%=--config profile.release.package.%.opt-level=2)
 
 suites: setup-test build ## run other projects' test suites on optimized processes
 	$(ENV)/python -m dynopt_eval.suites
 
 lint: setup ## check formatting, lints and types
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	$(COMPILE) clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	$(ENV)/ruff format --check
 	$(ENV)/ruff check
 	$(ENV)/mypy

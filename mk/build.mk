@@ -5,9 +5,9 @@
 
 CARGO ?= cargo
 # The bindgen of `dynamorio-sys` takes the newest libclang it finds, and misreads structs with 22.
-ifneq ($(wildcard /usr/lib/llvm-14/lib/libclang.so),)
-export LIBCLANG_PATH ?= /usr/lib/llvm-14/lib
-endif
+# This is expanded in the recipes, once the set-up has installed 14.
+LIBCLANG_PATH ?= $(shell cd /usr/lib/llvm-14/lib 2>/dev/null && test -e libclang.so && pwd)
+COMPILE = $(LIBCLANG_PATH:%=LIBCLANG_PATH=%) $(CARGO)
 CARGO_OUT := $(or $(CARGO_TARGET_DIR),target)/release
 
 PROGRAMS := drrun dynopt dyni
@@ -21,7 +21,7 @@ build:
 	    cmp -s "$$1" "$$2" && return; \
 	    cp "$$1" "$$2.$$$$" && mv -f "$$2.$$$$" "$$2"; \
 	}; \
-	made=$$($(CARGO) build --locked --release --workspace --message-format=json-render-diagnostics); \
+	made=$$($(COMPILE) build --locked --release --workspace --message-format=json-render-diagnostics); \
 	dynamorio=$$(printf '%s\n' "$$made" | \
 	    sed -n '/dynamorio-sys@/s/.*"out_dir":"\([^"]*\)".*/\1/p'); \
 	put "$$dynamorio/build/lib64/release/libdynamorio.so" build/lib/libdynamorio.so; \
