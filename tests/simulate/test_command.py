@@ -123,7 +123,8 @@ def test_a_pipe_serves_for_one_pass(subject):
 
 
 def test_memory_does_not_grow_with_the_trace(subject, tmp_path):
-    traces = [subject.record(tmp_path / rounds, rounds) for rounds in ("10000", "100000")]
+    # Even the short one fills the reader's 16 MiB of history.
+    traces = [subject.record(tmp_path / rounds, rounds) for rounds in ("25000", "150000")]
     commands = [cachegrind.simulation("--policy", "ext-tsp", trace) for trace in traces]
     short, long = map(cachegrind.peak_memory, commands)
     assert long < 1.1 * short
