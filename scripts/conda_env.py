@@ -8,10 +8,12 @@ Installing also takes `name=version`, for the latest package of that release.
 import argparse
 import asyncio
 import os
+import sys
 from pathlib import Path
 
 import yaml
 from rattler import RepoDataRecord, VirtualPackage, install, solve
+from rattler.exceptions import SolverError
 
 
 async def resolve(specs: list[str]) -> list[RepoDataRecord]:
@@ -46,7 +48,10 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="an environment file to lock, or a lock")
     parser.add_argument("target", type=Path, help="the lock to write, or the prefix to fill")
     args = parser.parse_args()
-    asyncio.run(actions[args.action](args.source, args.target))
+    try:
+        asyncio.run(actions[args.action](args.source, args.target))
+    except SolverError as error:
+        sys.exit(f"conda-forge: {error}")
     # rattler's threads may still call into Python, and crash it as it finalizes.
     os._exit(0)
 
