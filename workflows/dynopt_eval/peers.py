@@ -32,8 +32,7 @@ LAYOUT = (
     "-reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions -split-all-cold -split-eh "
     "-plt=all"
 )
-# BOLT looks for its run-time libraries under /usr/lib, and Debian puts them here within it.
-BOLT_LIBRARIES = "llvm-22/lib"
+BOLT = "llvm-bolt-22"
 # Seconds of each. PHP takes most of a page's time, so WordPress needs longer to weigh as much.
 TRAINING = [
     (WorkloadSpec(script="oltp_point_select"), 8),
@@ -103,9 +102,7 @@ def _bolt_profile(base: Path) -> Path:
     profile = base.with_name("bolt.fdata")
     if not profile.exists() or profile.stat().st_mtime < base.stat().st_mtime:
         instrumented, partial = base.with_name("instrumented"), profile.with_suffix(".partial")
-        library = f"-runtime-instrumentation-lib={BOLT_LIBRARIES}/libbolt_rt_instr.a"
-        options = ["-instrument", library, f"-instrumentation-file={partial}"]
-        _run("llvm-bolt-22", base, "-o", instrumented, *options)
+        _run(BOLT, base, "-o", instrumented, "-instrument", f"-instrumentation-file={partial}")
         _train(instrumented)
         instrumented.unlink()
         partial.rename(profile)
@@ -114,9 +111,8 @@ def _bolt_profile(base: Path) -> Path:
 
 def _bolt(layout: str) -> Callable[[Path, Path], None]:
     def make(base: Path, output: Path) -> None:
-        hugify = ["-hugify", f"-runtime-hugify-lib={BOLT_LIBRARIES}/libbolt_rt_hugify.a"]
         profile = f"-data={_bolt_profile(base)}"
-        _run("llvm-bolt-22", base, "-o", output, profile, *hugify, *layout.split())
+        _run(BOLT, base, "-o", output, profile, "-hugify", *layout.split())
 
     return make
 
