@@ -98,14 +98,16 @@ def test_a_stripped_program_gets_offsets(subject, spin, optimized, tmp_path):
     assert f" bare+{offset:#x}\n" in Path(f"/tmp/perf-{child.pid}.map").read_text()
 
 
-def test_a_process_in_its_own_namespaces(subject, spin, optimized, tmp_path):
+def test_a_process_in_its_own_namespaces(subject, spin, optimized, build):
     unshare = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if subprocess.run([*unshare, "true"], capture_output=True, timeout=60, check=False).returncode:
         pytest.skip("this user cannot make namespaces")
-    # The subject's folder may lie in /tmp, so it is entered before that is covered.
-    script = 'cd "$0" && mount -t tmpfs none /tmp && exec "$@"'
+    # The subject's folder and the checkout may lie in /tmp, so both are opened first.
+    script = """cd "$0" && exec 3<"$1" && mount -t tmpfs none /tmp && mkdir -p "$1" &&
+        mount --no-canonicalize --bind /proc/self/fd/3 "$1" && shift && exec "$@" 3<&-"""
     local = replace(subject, binary="./subject", profile="subject.prof")
-    child = spin([*unshare, "sh", "-c", script, subject.binary.parent, *local.command("wait")])
+    folders = [subject.binary.parent, build]
+    child = spin([*unshare, "sh", "-c", script, *folders, *local.command("wait")])
     pid = next(p.pid for p in psutil.Process(child.pid).children() if p.name() == "subject")
     optimized(pid)
     assert "perf: /tmp/perf-1.map" in dynopt.call("symbols", pid)

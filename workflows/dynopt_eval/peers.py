@@ -140,4 +140,8 @@ def build(name: str) -> None:
     (HOME / name).mkdir(parents=True, exist_ok=True)
     partial = HOME / name / "partial"
     peer.make(HOME / peer.base / "mariadbd", partial)
+    # BOLT's `-hugify` gets huge pages only where the kernel reads the code from disk anew.
+    with partial.open("rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     partial.rename(HOME / name / "mariadbd")

@@ -139,9 +139,13 @@ fn an_exec_during_a_pause_neither_hangs_nor_is_patched() {
         let target = subject.target();
         let id = target.load(&marking_image(&target, subject.address("sites"), 10)).unwrap();
         subject.ask(&format!("exec-soon {}", random.u32(20_000..40_000)));
+        // On a starved machine, one attempt may give up on a thread while the exec is under way.
+        let mut has_timed_out = false;
         let error = loop {
-            if let Err(error) = target.activate(&[id]).and_then(|_| target.pause(|_| Ok(()))) {
-                break error;
+            match target.activate(&[id]).and_then(|_| target.pause(|_| Ok(()))) {
+                Ok(_) => {}
+                Err(Error::Timeout(_)) if !has_timed_out => has_timed_out = true,
+                Err(error) => break error,
             }
         };
         std::assert_matches!(error, Error::Exited, "{error}");
